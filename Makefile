@@ -1,0 +1,35 @@
+# Each target works on a fresh clone with Python 3.11 or later, and installs what it needs in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+RUN := $(VENV)/bin/python
+PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
+
+.PHONY: demo test lint bench peers
+
+demo: $(VENV)/.has-core
+	$(RUN) -m nbquant report
+
+test: $(VENV)/.has-test
+	$(PYTEST) $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: peers
+	$(RUN) -m benchmarks $(ARGS)
+
+# Without the peers, the tests that compare with them are skipped.
+peers: $(VENV)/.has-peers
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-core: pyproject.toml | $(RUN)
+	$(RUN) -m pip install -q -e .
+	touch $@
+
+$(VENV)/.has-%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install -q -e '.[$*]'
+	touch $@

@@ -1,0 +1,97 @@
+"""The few instructions that a target may want to emit in its own way."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+I32 = ir.IntType(32)
+
+
+class Emitter:
+    """Emits portable LLVM IR. Operands and results are llvmlite values, scalar or vector."""
+
+    #: Whether `fpext` and `fptrunc` of LLVM's `half` are instructions on this target.
+    converts_half = False
+    #: The number of 32-bit lanes that `permute` rearranges in one instruction.
+    permute_width = 0
+
+    def __init__(self, builder: Any, context: Any = None) -> None:
+        self.builder = builder
+        self.context = context
+
+    def call(self, name: str, result: Any, *operands: Any) -> Any:
+        signature = ir.FunctionType(result, [operand.type for operand in operands])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, operands)
+
+    def math(self, name: str, *operands: Any) -> Any:
+        """`rint`, `floor`, `ceil`, `trunc` or `fma`."""
+        result = operands[0].type
+        return self.call(f"llvm.{name}.{mangled(result)}", result, *operands)
+
+    def multiply(self, left: Any, right: Any) -> Any:
+        """A float product that is rounded on its own, never fused into a later sum."""
+        return self.builder.fmul(left, right)
+
+    def permute(self, table: Any, index: Any) -> Any:
+        """Lane `i` of the result is `table[index[i]]`."""
+        pick = self.builder.extract_element
+        return self.vector([pick(table, pick(index, I32(i))) for i in range(index.type.count)])
+
+    def vector(self, scalars: Sequence[Any]) -> Any:
+        result = ir.VectorType(scalars[0].type, len(scalars))(ir.Undefined)
+        for lane, scalar in enumerate(scalars):
+            result = self.builder.insert_element(result, scalar, I32(lane))
+        return result
+
+    def load(self, pointer: Any, mask: Any = None) -> Any:
+        """Reads from any address. Lanes that are off in `mask` touch no memory and are zero."""
+        if mask is None:
+            return self.builder.load(pointer, align=1)
+        result = pointer.type.pointee
+        name = f"llvm.masked.load.{mangled(result)}.p0"
+        return self.call(name, result, pointer, I32(1), mask, result(None))
+
+    def store(self, pointer: Any, value: Any, mask: Any = None) -> None:
+        if mask is None:
+            self.builder.store(value, pointer, align=1)
+        else:
+            name = f"llvm.masked.store.{mangled(value.type)}.p0"
+            self.call(name, ir.VoidType(), value, pointer, I32(1), mask)
+
+    def check_bounds(self, index: Any, count: Any, length: Any) -> None:
+        """Called before `count` elements are touched at `index`. All three are int64."""
+
+
+def mangled(llvm_type: Any) -> str:
+    """The suffix that names one overload of an LLVM intrinsic."""
+    if isinstance(llvm_type, ir.VectorType):
+        return f"v{llvm_type.count}{llvm_type.element.intrinsic_name}"
+    return str(llvm_type.intrinsic_name)
+
+
+_BY_ARCHITECTURE: dict[str, type[Emitter]] = {}
+# A plain list is enough: Numba compiles one function at a time, under a global lock.
+_ACTIVE: list[Emitter] = []
+
+
+def register_emitter(architecture: str, emitter: type[Emitter]) -> None:
+    """Uses `emitter` for modules whose target triple starts with `architecture`."""
+    _BY_ARCHITECTURE[architecture] = emitter
+
+
+def current_emitter() -> Emitter:
+    return _ACTIVE[-1]
+
+
+@contextmanager
+def emitting(builder: Any, context: Any = None) -> Iterator[None]:
+    architecture = builder.module.triple.split("-")[0]
+    _ACTIVE.append(_BY_ARCHITECTURE.get(architecture, Emitter)(builder, context))
+    try:
+        yield
+    finally:
+        _ACTIVE.pop()

@@ -1,0 +1,57 @@
+"""float16 and bfloat16, which exist only in memory: as uint16 bits, to and from float32."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from nbquant._dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT16, UINT32
+from nbquant._lanes.emitter import current_emitter
+from nbquant._lanes.values import Lanes, isnan, llvm_type, minimum, where
+
+_REBIAS = (127 - 15) << 23
+
+
+def _half_type(width: int) -> Any:
+    return ir.HalfType() if width == 1 else ir.VectorType(ir.HalfType(), width)
+
+
+def widen_float16(bits: Lanes) -> Lanes:
+    emitter = current_emitter()
+    if emitter.converts_half:
+        half = emitter.builder.bitcast(bits.value, _half_type(bits.width))
+        return Lanes(emitter.builder.fpext(half, llvm_type(FLOAT32, bits.width)), FLOAT32)
+    bits = bits.to(UINT32)
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + _REBIAS
+    normal = where(magnitude >= 0x7C00, normal + _REBIAS, normal)
+    subnormal = (magnitude.to(FLOAT32) * 2.0**-24).bits
+    return (where(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).view(FLOAT32)
+
+
+def narrow_float16(x: Lanes) -> Lanes:
+    emitter = current_emitter()
+    if emitter.converts_half:
+        half = emitter.builder.fptrunc(x.value, _half_type(x.width))
+        return Lanes(emitter.builder.bitcast(half, llvm_type(UINT16, x.width)), UINT16)
+    magnitude = abs(x)
+    normal = minimum(_shift_to_nearest_even(magnitude.bits - _REBIAS, 13), 0x7C00)
+    # One unit in the last place of 0.5 is the smallest float16, so the sum does the rounding.
+    subnormal = (magnitude + 0.5).bits & 0x7FF
+    bits = where(isnan(x), 0x7E00, where(magnitude < 2.0**-14, subnormal, normal))
+    return (bits | (x.bits >> 16) & 0x8000).to(UINT16)
+
+
+def widen_bfloat16(bits: Lanes) -> Lanes:
+    return (bits.to(UINT32) << 16).view(FLOAT32)
+
+
+def narrow_bfloat16(x: Lanes) -> Lanes:
+    return where(isnan(x), 0x7FC0, _shift_to_nearest_even(x.bits, 16)).to(UINT16)
+
+
+def _shift_to_nearest_even(bits: Lanes, shift: int) -> Lanes:
+    return (bits + ((1 << shift - 1) - 1) + ((bits >> shift) & 1)) >> shift
+
+
+WIDEN = {FLOAT16: widen_float16, BFLOAT16: widen_bfloat16}
+NARROW = {FLOAT16: narrow_float16, BFLOAT16: narrow_bfloat16}

@@ -1,0 +1,102 @@
+"""Loads and stores of lanes."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from nbquant._dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, unsigned
+from nbquant._lanes.emitter import current_emitter
+from nbquant._lanes.halves import NARROW, WIDEN
+from nbquant._lanes.values import Lanes, concatenate, constant, iota, llvm_type, where
+
+
+def _int64(number: Lanes | int) -> Lanes:
+    return number.to(INT64) if isinstance(number, Lanes) else constant(number, INT64)
+
+
+class Buffer:
+    """A flat array in a traced function. `length` is None where it is not known.
+
+    float16 and bfloat16 are loaded as float32, and rounded to nearest even when stored.
+    `count` limits an access to the first lanes; the others touch no memory, and load as zero.
+    """
+
+    def __init__(self, pointer: Any, dtype: np.dtype, length: Lanes | None) -> None:
+        self.pointer = pointer
+        self.dtype = dtype
+        self.length = length
+        self._stored = unsigned(dtype) if dtype in WIDEN or dtype == BOOL else dtype
+
+    def load(self, index: Lanes | int, width: int = 1, count: Lanes | None = None) -> Lanes:
+        lanes = Lanes(current_emitter().load(*self._access(index, width, count)), self._stored)
+        return WIDEN[self.dtype](lanes) if self.dtype in WIDEN else lanes.to(self.dtype)
+
+    def store(self, index: Lanes | int, lanes: Lanes, count: Lanes | None = None) -> None:
+        if self.dtype in NARROW:
+            lanes = NARROW[self.dtype](lanes.to(FLOAT32))
+        pointer, mask = self._access(index, lanes.width, count)
+        current_emitter().store(pointer, lanes.to(self._stored).value, mask)
+
+    def view(self, dtype: np.dtype, start: Lanes | int = 0) -> Buffer:
+        """The memory from element `start` on, as another dtype."""
+        length = self.length
+        if length is not None:
+            length = (length - _int64(start)) * self.dtype.itemsize // dtype.itemsize
+        return Buffer(self.address(start), dtype, length)
+
+    def address(self, index: Lanes | int) -> Any:
+        builder = current_emitter().builder
+        first = builder.bitcast(self.pointer, llvm_type(self._stored).as_pointer())
+        return builder.gep(first, [_int64(index).value])
+
+    def _access(self, index: Lanes | int, width: int, count: Lanes | None) -> tuple[Any, Any]:
+        emitter = current_emitter()
+        if self.length is not None:
+            touched = _int64(width if count is None else count)
+            emitter.check_bounds(_int64(index).value, touched.value, self.length.value)
+        pointer_type = llvm_type(self._stored, width).as_pointer()
+        mask = None if count is None else (iota(width) < count.to(INT32)).value
+        return emitter.builder.bitcast(self.address(index), pointer_type), mask
+
+
+def scratch(dtype: np.dtype, length: int) -> Buffer:
+    """Uninitialized memory on the kernel's stack."""
+    builder = current_emitter().builder
+    memory = cgutils.alloca_once(builder, llvm_type(UINT8), size=length * dtype.itemsize)
+    memory.align = 64
+    return Buffer(memory, dtype, _int64(length))
+
+
+def lookup(table: Sequence[float], index: Lanes, dtype: np.dtype) -> Lanes:
+    """`table[index]` for each lane of `index`, an int32 within the table."""
+    width = index.width
+    if len(table) == 1:
+        return constant(table[0], dtype)
+    if len(table) == 2:
+        return where(index == 0, constant(table[0], dtype), table[1])
+    if width == current_emitter().permute_width and dtype.itemsize == 4 and len(table) <= 4 * width:
+        padded = [*table, *[0] * width]
+        result = constant(padded[:width], dtype).take(index)
+        for start in range(width, len(table), width):
+            part = constant(padded[start : start + width], dtype).take(index)
+            result = where(index >= start, part, result)
+        return result
+    if width > 1:
+        half = width // 2
+        return concatenate(lookup(table, index[:half], dtype), lookup(table, index[half:], dtype))
+    return _constant_buffer(np.array(table, dtype)).load(index)
+
+
+def _constant_buffer(table: np.ndarray) -> Buffer:
+    module = current_emitter().builder.module
+    name = f"table_{table.dtype}_{hashlib.sha256(table.tobytes()).hexdigest()[:16]}"
+    if name not in module.globals:
+        items = [constant(item, table.dtype).value for item in table.tolist()]
+        cgutils.global_constant(module, name, ir.Constant.literal_array(items))
+    return Buffer(module.globals[name], table.dtype, _int64(table.size))

@@ -1,0 +1,157 @@
+"""Compiles a kernel for the operands that it is called with, once per machine.
+
+A kernel is a plain function `kernel(task, *operands)` that does one share of a job. An operand is
+a dense array of any rank (the kernel sees it flat), an int, None, a `Static`, or a tuple of these.
+Whatever its operands, it is compiled to one C signature and reads them from a frame, so a single
+threaded loop can run every kernel, and one build serves both serial and parallel calls.
+"""
+
+import functools
+import hashlib
+import pickle
+from collections.abc import Callable, Iterator
+from itertools import count
+from types import FunctionType
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import config, njit, types
+from numba.core import serialize
+from numba.core.caching import NullCache
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from nbquant import _disk_cache
+from nbquant._lanes import Static, StaticType, element_type
+from nbquant._lanes.tracing import make_array
+from nbquant.cpu._target import FEATURES
+
+Kernel: TypeAlias = Callable[..., None]
+#: A kernel's address, then its arrays and ints. Each fills one slot of a frame.
+Stage: TypeAlias = list[Any]
+
+#: A slot holds an int, or an array's address and length.
+SLOT_WORDS = 2
+WORD = ir.IntType(64)
+
+# Kernels never allocate, so they need no reference counting.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+
+@functools.cache
+def helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles a function that kernels call, for loops that several of them share."""
+    return njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)(
+        function
+    )
+
+
+def bind(kernel: Kernel, *operands: Any) -> Stage:
+    """Prepares `kernel` to run on `operands`, compiling it if need be."""
+    stage: Stage = [0]
+    stage[0] = _compile(kernel, _flatten(operands, stage)).address
+    return stage
+
+
+def _flatten(operands: tuple[Any, ...], stage: Stage) -> tuple[Any, ...]:
+    """Appends the run-time operands to `stage`, and returns what the compiler must know."""
+    kinds: list[Any] = []
+    for operand in operands:
+        if type(operand) is int:
+            stage.append(operand)
+            kinds.append(int)
+        elif isinstance(operand, np.ndarray):
+            stage.append(operand)
+            kinds.append((np.ndarray, operand.dtype))
+        elif isinstance(operand, tuple):
+            kinds.append(_flatten(operand, stage))
+        else:
+            kinds.append(operand)
+    return tuple(kinds)
+
+
+def _numba_type(kind: Any) -> Any:
+    if kind is None:
+        return types.none
+    if kind is int:
+        return types.int64
+    if isinstance(kind, Static):
+        return StaticType(kind)
+    if not isinstance(kind, tuple):
+        raise TypeError(f"a kernel cannot take {kind!r}")
+    if kind and kind[0] is np.ndarray:
+        return types.Array(element_type(kind[1]), 1, "C")
+    return types.BaseTuple.from_types([_numba_type(item) for item in kind])
+
+
+def _entry(frame: int, task: int) -> int:
+    return _call_kernel(frame, task)  # type: ignore[name-defined]  # noqa: F821
+
+
+def compile_once(build: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `functools.cache`, but threads that miss together wait for one result."""
+    return functools.cache(global_compiler_lock(functools.cache(build)))
+
+
+@compile_once
+def _compile(kernel: Kernel, kinds: tuple[Any, ...]) -> Any:
+    operand_types = _numba_type(kinds)
+    cache = DiskCache(f"{kernel.__module__}.{kernel.__qualname__} {operand_types}")
+    entry = FunctionType(_entry.__code__, {"_call_kernel": _caller(kernel, operand_types)})
+    entry.__module__, entry.__qualname__ = __name__, cache.symbol
+    compiled: Any = CFunc(entry, ((types.int64, types.int64), types.int64), {}, _OPTIONS)
+    compiled._cache = cache
+    compiled.compile()
+    return compiled
+
+
+def _caller(kernel: Kernel, operand_types: Any) -> Any:
+    """An intrinsic that calls `kernel` on the operands in a frame, and returns where they end."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        frame, task = values
+        words = builder.inttoptr(frame, WORD.as_pointer())
+        slots = (builder.gep(words, [WORD(word)]) for word in count(0, SLOT_WORDS))
+        operands = [_read(context, builder, item, slots) for item in operand_types]
+        kernel_type = types.Dispatcher(helper(kernel))
+        call = kernel_type.get_call_type(context.typing_context, (types.int64, *operand_types), {})
+        context.get_function(kernel_type, call)(builder, [task, *operands])
+        return builder.ptrtoint(next(slots), WORD)
+
+    return intrinsic(lambda typing_context, frame, task: (types.int64(frame, task), generate))
+
+
+def _read(context: Any, builder: Any, numba_type: Any, slots: Iterator[Any]) -> Any:
+    if isinstance(numba_type, types.BaseTuple):
+        items = [_read(context, builder, item, slots) for item in numba_type]
+        return context.make_tuple(builder, numba_type, items)
+    if isinstance(numba_type, types.Array):
+        slot = next(slots)
+        pointer = builder.inttoptr(builder.load(slot), WORD.as_pointer())
+        length = builder.load(builder.gep(slot, [WORD(1)]))
+        return make_array(context, builder, numba_type, pointer, length)
+    return builder.load(next(slots)) if numba_type == types.int64 else context.get_dummy_value()
+
+
+class DiskCache(NullCache):
+    """Numba's cache interface, for one function with one signature."""
+
+    def __init__(self, name: str) -> None:
+        settings = (config.BOUNDSCHECK, int(config.OPT), config.CPU_NAME, sorted(FEATURES))
+        self._key = f"{name} {settings} {cpu_target.target_context.codegen().magic_tuple()}"
+        #: A name for the function. Numba's own can clash between code from different processes.
+        self.symbol = f"kernel_{hashlib.sha256(self._key.encode()).hexdigest()[:24]}"
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        payload = _disk_cache.read(self._key)
+        if payload is None:
+            return None
+        target_context.refresh()
+        return CompileResult._rebuild(target_context, *pickle.loads(payload))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        _disk_cache.write(self._key, serialize.dumps(result._reduce()))

@@ -1,0 +1,168 @@
+"""Runs the tasks of a job, on Numba's threads where that is worthwhile and safe."""
+
+import functools
+import multiprocessing
+import os
+import threading
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import njit, prange, types
+from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import NativeValue, intrinsic, models, register_model, unbox
+
+from nbquant.cpu._compiler import SLOT_WORDS, WORD, DiskCache, Stage, compile_once
+
+#: With fewer values than this to visit, waking the threads costs more than they save.
+PARALLEL_WORK = 1 << 16
+
+_FORKED_WITHOUT_EXEC = 0x40
+
+
+def launch(tasks: int, work: int, *stages: Stage) -> None:
+    """For each task in `range(tasks)`, runs `stages` in order on one thread.
+
+    `work` is about the number of values that all the tasks visit. Tasks must be independent.
+    """
+    frame = [item for stage in stages for item in stage]
+    frame.append(0)
+    # The workqueue layer aborts if two threads enter it, so a second caller runs serially.
+    if tasks > 1 and work >= PARALLEL_WORK and _threads_are_safe() and _POOL.acquire(False):
+        try:
+            failures = _runner(parallel=True)(frame, tasks)
+        finally:
+            _POOL.release()
+    else:
+        failures = _runner(parallel=False)(frame, tasks)
+    if failures:
+        raise RuntimeError("an nbquant kernel failed, which is a bug: its error is printed above")
+
+
+def thread_limit() -> int:
+    """The most threads that a launch can use. Asking does not start them."""
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+_POOL = threading.Lock()
+_IMPORTED_BY = os.getpid()
+
+
+def _threads_are_safe() -> bool:
+    """OpenMP kills or hangs a forked child if the parent used it, even through another library."""
+    return os.getpid() == _IMPORTED_BY and not _imported_after_fork()
+
+
+@functools.cache
+def _imported_after_fork() -> bool:
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except OSError:
+        return False
+    return bool(flags & _FORKED_WITHOUT_EXEC)
+
+
+if hasattr(os, "register_at_fork"):
+    # A child that inherits the lock from another thread could never compile.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+def _start_threads() -> None:
+    """Starts Numba's threading layer without the side effects that it has on the caller."""
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    # OpenMP resets the thread count of the thread that starts it, which torch shares.
+    starter = threading.Thread(target=numba.get_num_threads)
+    starter.start()
+    starter.join()
+    multiprocessing.set_start_method(start_method, force=True)
+
+
+def _run_tasks(frame: Any, tasks: int) -> int:
+    first_stage = _address(frame)
+    failures = 0
+    for task in prange(tasks):
+        stage = first_stage
+        while stage != 0 and _kernel_at(stage) != 0:
+            stage = _run_stage(_kernel_at(stage), stage, task)
+        failures += stage == 0
+    return failures
+
+
+@compile_once
+def _runner(parallel: bool) -> Any:
+    if parallel:
+        _start_threads()
+    cache = DiskCache(f"runner {parallel=}")
+    function = FunctionType(_run_tasks.__code__, globals())
+    function.__qualname__ = cache.symbol
+    dispatcher = njit(nogil=True, parallel=parallel, no_cfunc_wrapper=True)(function)
+    dispatcher._cache = cache
+    return dispatcher.compile((_FrameType(), types.int64))
+
+
+class _FrameType(types.Opaque):
+    """A list of ints and NumPy arrays, copied to the stack as slots."""
+
+    def __init__(self) -> None:
+        super().__init__("nbquant_frame")
+
+
+register_model(_FrameType)(models.OpaqueModel)
+
+# Word offsets in the struct that Numba fills in for an array of up to 64 dimensions.
+_LENGTH_WORD, _DATA_WORD, _ARRAY_WORDS = 2, 4, 5 + 2 * 64
+
+
+@unbox(_FrameType)
+def _unbox_frame(frame_type: Any, items: Any, unboxing: Any) -> Any:
+    builder, python = unboxing.builder, unboxing.pyapi
+    byte_pointer = cgutils.voidptr_t
+    adapt_type = ir.FunctionType(ir.IntType(32), [python.pyobj, byte_pointer])
+    adapt = cgutils.get_or_insert_function(builder.module, adapt_type, "numba_adapt_ndarray")
+    length = python.list_size(items)
+    frame = builder.alloca(WORD, builder.mul(length, WORD(SLOT_WORDS)))
+    array = builder.alloca(WORD, _ARRAY_WORDS)
+    with cgutils.for_range(builder, length) as loop:
+        item = python.list_getitem(items, loop.index)
+        slot = builder.gep(frame, [builder.mul(loop.index, WORD(SLOT_WORDS))])
+        refused = builder.call(adapt, [item, builder.bitcast(array, byte_pointer)])
+        with builder.if_else(cgutils.is_not_null(builder, refused)) as (is_int, is_array):
+            with is_int:
+                builder.store(python.long_as_longlong(item), slot)
+            with is_array:
+                for position, word in enumerate((_DATA_WORD, _LENGTH_WORD)):
+                    field = builder.load(builder.gep(array, [WORD(word)]))
+                    builder.store(field, builder.gep(slot, [WORD(position)]))
+    return NativeValue(builder.bitcast(frame, byte_pointer), is_error=python.c_api_error())
+
+
+@intrinsic
+def _address(typing_context: Any, frame: Any) -> Any:
+    return types.int64(frame), lambda _, builder, __, values: builder.ptrtoint(values[0], WORD)
+
+
+@intrinsic
+def _kernel_at(typing_context: Any, stage: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.inttoptr(values[0], WORD.as_pointer()))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def _run_stage(typing_context: Any, kernel: Any, stage: Any, task: Any) -> Any:
+    """Returns the address of the next stage, or 0 if the kernel raised."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kernel, stage, task = values
+        function = builder.inttoptr(kernel, ir.FunctionType(WORD, [WORD, WORD]).as_pointer())
+        return builder.call(function, [builder.add(stage, WORD(8 * SLOT_WORDS)), task])
+
+    return types.int64(types.int64, types.int64, types.int64), generate

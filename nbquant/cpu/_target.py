@@ -1,0 +1,52 @@
+"""What this CPU can do, and the instructions that use it."""
+
+from typing import Any
+
+import llvmlite.binding
+from llvmlite import ir
+from numba import config
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+
+from nbquant._lanes import Emitter, register_emitter
+
+#: The features that Numba compiles for, which `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can narrow.
+FEATURES = frozenset(
+    feature[1:]
+    for feature in (
+        get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    ).split(",")
+    if feature.startswith("+")
+)
+
+#: How many values a kernel handles at a time.
+WIDTH = 16 if "avx512f" in FEATURES else 8
+
+_ARCHITECTURE = llvmlite.binding.get_process_triple().split("-")[0]
+
+
+class CpuEmitter(Emitter):
+    converts_half = "f16c" in FEATURES or _ARCHITECTURE in ("aarch64", "arm64")
+    permute_width = WIDTH if "avx2" in FEATURES else 0
+
+    def permute(self, table: Any, index: Any) -> Any:
+        if table.type.count != self.permute_width or table.type.element not in _32_BIT_TYPES:
+            return super().permute(table, index)
+        name = "llvm.x86.avx512.permvar.si.512" if WIDTH == 16 else "llvm.x86.avx2.permd"
+        permuted = self.call(name, index.type, self.builder.bitcast(table, index.type), index)
+        return self.builder.bitcast(permuted, table.type)
+
+    def check_bounds(self, index: Any, count: Any, length: Any) -> None:
+        if not config.BOUNDSCHECK:
+            return
+        builder = self.builder
+        before = builder.icmp_signed("<", index, index.type(0))
+        after = builder.icmp_signed(">", builder.add(index, count), length)
+        touches = builder.icmp_signed(">", count, count.type(0))
+        with cgutils.if_unlikely(builder, builder.and_(touches, builder.or_(before, after))):
+            self.context.call_conv.return_user_exc(builder, IndexError, ("out of bounds",))
+
+
+_32_BIT_TYPES = (ir.FloatType(), ir.IntType(32))
+
+register_emitter(_ARCHITECTURE, CpuEmitter)
