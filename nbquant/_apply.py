@@ -1,0 +1,162 @@
+"""The functions that apply given qparams."""
+
+from typing import Any
+
+import numpy as np
+
+from nbquant import _checks
+from nbquant._arithmetic import elementwise
+from nbquant._arithmetic.rounding import noise_key
+from nbquant._arithmetic.statistics import IntegerExtremes
+from nbquant._arithmetic.step import as_operand
+from nbquant._arrays import Source
+from nbquant._blocks import TENSOR
+from nbquant._device import Array, Job
+from nbquant._dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, unsigned
+from nbquant._formats import Codebook, Float, Format
+from nbquant._qparams import QParams
+
+
+def quantize(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -> Any:
+    """The code of each value: `clamp(round(x / scale) + zero_point)`.
+
+    Out of range saturates by sign. NaN stays NaN if the format has it, else gets the lowest code.
+    `seed` fixes stochastic rounding, here and in every function that takes one.
+    """
+    source, step = Source("x", x), elementwise.Quantize(_checked(qp)._rule)
+    codes = source.result(qp.format.dtype, out)
+    _run(step, source, qp, (raw_bits(codes, qp.format),), seed)
+    return source.deliver(codes, out)
+
+
+def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> Any:
+    """The value of each code, `(q - zero_point) * scale`, as `dtype`: float32, or that of `out`.
+
+    Integer and codebook codes may have any integer dtype, and float codes may be unsigned bits.
+    """
+    format = _checked(qp).format
+    is_float = isinstance(format, Float)
+    source = Source("q", q, {format.dtype: 0, unsigned(format.dtype): 0} if is_float else INTEGERS)
+    dtype = source.result_dtype(dtype, out)
+    if isinstance(format, Codebook):
+        check_codes("q", source, 0, len(format.values) - 1)
+    y = source.result(dtype, out)
+    source.array = raw_bits(source.array, format)
+    _run(elementwise.Dequantize(qp._rule, COMPUTE_DTYPE[dtype]), source, qp, (y,))
+    return source.deliver(y, out)
+
+
+def fake_quantize(
+    x: Any, qp: QParams, *, return_mask: bool = False, seed: int | None = None, out: Any = None
+) -> Any:
+    """`dequantize(quantize(x, qp), qp)` in the dtype of `x`, bit for bit, except that NaN stays.
+
+    With `return_mask`, also returns `gradient_mask(x, qp)` from the same pass.
+    """
+    source = Source("x", x)
+    step = elementwise.FakeQuantize(_checked(qp)._rule, _checks.flag("return_mask", return_mask))
+    y = source.result(source.array.dtype, out)
+    if not return_mask:
+        _run(step, source, qp, (y,), seed)
+        return source.deliver(y, out)
+    mask = source.result(BOOL)
+    _run(step, source, qp, (y, mask), seed)
+    return source.deliver(y, out), source.deliver(mask)
+
+
+def gradient_mask(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -> Any:
+    """True where the clamp changed nothing, and False for NaN."""
+    source, step = Source("x", x), elementwise.GradientMask(_checked(qp)._rule)
+    mask = source.result(BOOL, out)
+    _run(step, source, qp, (mask,), seed)
+    return source.deliver(mask, out)
+
+
+def apply_mask(dy: Any, mask: Any, *, out: Any = None) -> Any:
+    """`dy` where `mask` is True and 0 elsewhere, even where `dy` is not finite."""
+    source = Source("dy", dy)
+    inputs = (source.array, source.companion("mask", mask, (BOOL,)))
+    dx = source.result(source.array.dtype, out)
+    source.device.map(Job(elementwise.ApplyMask(), inputs, (dx,)))
+    return source.deliver(dx, out)
+
+
+def fake_quantize_backward(
+    dy: Any, x: Any, qp: QParams, *, seed: int | None = None, out: Any = None
+) -> Any:
+    """The straight-through estimator: `apply_mask(dy, gradient_mask(x, qp))` in one pass."""
+    source, step = Source("x", x), elementwise.StraightThrough(_checked(qp)._rule)
+    dy = source.companion("dy", dy, COMPUTE_DTYPE)
+    dx = source.result(dy.dtype, out)
+    _run(step, source, qp, (dx,), seed, (dy,))
+    return source.deliver(dx, out)
+
+
+def learnable_backward(
+    dy: Any, x: Any, qp: QParams, grad_factor: float = 1.0, *, seed: int | None = None
+) -> tuple[Any, Any, Any]:
+    """The gradients `(dx, dscale, dzero)` of learned step size quantization (LSQ).
+
+    The last two have the shape of the scale, are multiplied by `grad_factor`, and are float32, or
+    float64 if `x` is. They are the same on any number of threads.
+    """
+    source = Source("x", x)
+    step = elementwise.LearnableBackward(_checked(qp)._rule, source.compute_dtype)
+    factor = as_operand(_checks.finite("grad_factor", grad_factor), source.compute_dtype)
+    dy = source.companion("dy", dy, COMPUTE_DTYPE)
+    dx = source.result(dy.dtype)
+    sums = _run(step, source, qp, (dx,), seed, (dy,), (factor,))
+    grid = source.grid(qp._granularity)
+    dscale, dzero = (source.deliver(source.per_block(total, grid)) for total in sums)
+    return source.deliver(dx), dscale, dzero
+
+
+def _checked(qp: Any) -> QParams:
+    return _checks.instance("qp", qp, QParams)
+
+
+def _run(
+    step: elementwise.RuleStep,
+    source: Source,
+    qp: QParams,
+    outputs: tuple[Array, ...],
+    seed: int | None = None,
+    more_inputs: tuple[Array, ...] = (),
+    more_params: tuple[int, ...] = (),
+) -> tuple[Array, ...]:
+    grid = source.grid(qp._granularity, step.indexed)
+    scale, zero, tensor_scale = qp._for_grid(source.device, grid, source.order)
+    uniform = (tensor_scale, key_for(step, seed), *more_params)
+    job = Job(step, (source.array, *more_inputs), outputs, (scale, zero), uniform)
+    return source.device.run(job, grid)
+
+
+def key_for(step: elementwise.RuleStep, seed: int | None) -> int | None:
+    """The noise key if the step is stochastic. Other steps check a seed, and ignore it."""
+    key = noise_key(seed) if step.indexed or seed is not None else None
+    return key if step.indexed else None
+
+
+def raw_bits(codes: Array, format: Format) -> Array:
+    """Codes as a kernel sees them: float16 codes must not be mistaken for float16 values."""
+    return codes.view(unsigned(codes.dtype)) if isinstance(format, Float) else codes
+
+
+def code_range(source: Source) -> tuple[int, int] | None:
+    """The extremes of integer codes, unless there are none or reading them would wait for a GPU."""
+    if not (source.device.is_host and source.array.size):
+        return None
+    job = Job(IntegerExtremes(source.array.dtype), (source.array,))
+    lo, hi = source.device.run(job, source.grid(TENSOR))
+    return int(lo[0]), int(hi[0])
+
+
+def check_codes(name: str, source: Source, lowest: int, highest: int) -> None:
+    lo, hi = code_range(source) or (lowest, highest)
+    if lo < lowest or hi > highest:
+        codes = source.array
+        index = np.unravel_index(codes.argmin() if lo < lowest else codes.argmax(), codes.shape)
+        raise ValueError(
+            f"{name} must hold codes from {lowest} to {highest}, "
+            f"not {codes[index]} at index {tuple(map(int, index))}"
+        )

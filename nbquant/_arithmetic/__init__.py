@@ -1,0 +1,1 @@
+"""What the kernels compute, written once in terms of `Lanes` for every device."""

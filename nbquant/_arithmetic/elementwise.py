@@ -1,0 +1,86 @@
+"""The steps that apply qparams, and their gradients."""
+
+import numpy as np
+
+from nbquant._arithmetic.equation import Equation, Rule
+from nbquant._arithmetic.step import Site, Step, Total, from_operand
+from nbquant._lanes import Lanes, fma, isnan, static, where
+
+
+@static
+class RuleStep(Step):
+    """A step whose site holds the params of an `Equation`."""
+
+    rule: Rule
+
+    @property
+    def indexed(self) -> bool:
+        return self.rule.rounding == "stochastic"
+
+
+@static
+class Quantize(RuleStep):
+    def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
+        return (Equation(self.rule, site, x.dtype).quantize(x).code,)
+
+
+@static
+class Dequantize(RuleStep):
+    dtype: np.dtype
+
+    @property
+    def indexed(self) -> bool:
+        return False
+
+    def apply(self, site: Site, code: Lanes) -> tuple[Lanes]:
+        return (Equation(self.rule, site, self.dtype).dequantize(code),)
+
+
+@static
+class FakeQuantize(RuleStep):
+    with_mask: bool
+
+    def apply(self, site: Site, x: Lanes) -> tuple[Lanes, ...]:
+        equation = Equation(self.rule, site, x.dtype)
+        rounded = equation.quantize(x)
+        y = where(isnan(x), x, equation.value(rounded.level))
+        return (y, rounded.inside) if self.with_mask else (y,)
+
+
+@static
+class GradientMask(RuleStep):
+    def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
+        return (Equation(self.rule, site, x.dtype).quantize(x).inside,)
+
+
+@static
+class ApplyMask(Step):
+    def apply(self, site: Site, dy: Lanes, mask: Lanes) -> tuple[Lanes]:
+        return (where(mask, dy, 0.0),)
+
+
+@static
+class StraightThrough(RuleStep):
+    def apply(self, site: Site, x: Lanes, dy: Lanes) -> tuple[Lanes]:
+        return (where(Equation(self.rule, site, x.dtype).quantize(x).inside, dy, 0.0),)
+
+
+@static
+class LearnableBackward(RuleStep):
+    """LSQ's gradients, with each term rounded as in PyTorch. The last param is `grad_factor`."""
+
+    dtype: np.dtype
+
+    @property
+    def totals(self) -> tuple[Total, ...]:
+        return Total(self.dtype, "add"), Total(self.dtype, "add")
+
+    def apply(self, site: Site, x: Lanes, dy: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+        equation = Equation(self.rule, site, x.dtype)
+        _, level, inside = equation.quantize(x)
+        steps, slope = equation.centered(level), dy.to(x.dtype)
+        factor = from_operand(site.params[-1], x.dtype)
+        rounding_error = fma(steps, equation.scale, -x)
+        dscale = where(inside, slope * rounding_error * equation.reciprocal, slope * steps) * factor
+        dzero = where(inside, 0.0, -slope * equation.scale * factor)
+        return where(inside, dy, 0.0), dscale, dzero

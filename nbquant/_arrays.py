@@ -1,0 +1,155 @@
+"""Turns whatever a caller passes into arrays that kernels can use, and results back."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from nbquant import _checks
+from nbquant._blocks import Granularity, Grid, Order, Shape, grid_of
+from nbquant._device import Array, Device, from_memory_order, is_dense
+from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64, INTEGERS
+from nbquant.cpu._device import HOST
+
+
+def take(name: str, value: Any, list_dtype: np.dtype | None = None) -> tuple[Device, Array]:
+    """The device that `value` lives on, and a view of it there.
+
+    Python numbers, and lists of them, become `list_dtype` if it is given.
+    """
+    if type(value) is np.ndarray:
+        return HOST, value
+    if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} must not be a masked array: fill it first")
+        return HOST, np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+    is_python = isinstance(value, int | float | list | tuple | range)
+    if is_python and list_dtype is not None and (array.dtype.kind in "iu" or array.size == 0):
+        array = array.astype(list_dtype)
+    return HOST, array
+
+
+def take_typed(name: str, value: Any, dtypes: Collection[np.dtype]) -> tuple[Device, Array]:
+    """Like `take`, for an array of one of `dtypes`, which comes back in native byte order."""
+    device, array = take(name, value, FLOAT64 if FLOAT64 in dtypes else INT64)
+    if array.dtype in dtypes:
+        return device, array
+    if not array.dtype.isnative and array.dtype.newbyteorder("=") in dtypes:
+        return device, array.astype(array.dtype.newbyteorder("="))
+    if dtypes is INTEGERS and array.dtype.name in ("int2", "uint2", "int4", "uint4"):
+        return device, array.astype(np.int8)
+    found = type(value).__name__ if array.dtype.kind in "OUS" else array.dtype
+    allowed = ", ".join(dtype.name for dtype in dtypes)
+    raise TypeError(f"{name} must be an array of {allowed}, not {found}")
+
+
+def check_same_device(name: str, device: Device, expected: Device) -> None:
+    if device.name != expected.name:
+        raise ValueError(f"{name} must be on {expected.name} like the input, not on {device.name}")
+
+
+class Source:
+    """The main input of a call. It decides the device, the memory order and the result's type."""
+
+    __slots__ = ("_destination", "_inputs", "array", "device", "order")
+
+    def __init__(
+        self,
+        name: str,
+        value: Any,
+        dtypes: Collection[np.dtype] = COMPUTE_DTYPE,
+        keep_order: bool = True,
+    ) -> None:
+        """`keep_order=False` is for kernels that need C order."""
+        self.device, array = take_typed(name, value, dtypes)
+        self.order: Order = None
+        if not array.flags.c_contiguous:
+            if keep_order:
+                self.order = tuple(sorted(range(array.ndim), key=lambda i: -abs(array.strides[i])))
+            array = self.device.dense(array, self.order)
+        self.array = array
+        self._inputs = [array]
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        return COMPUTE_DTYPE[self.array.dtype]
+
+    def grid(self, granularity: Granularity, indexed: bool = False) -> Grid:
+        return grid_of(self.array.shape, granularity, self.order, indexed)
+
+    def companion(self, name: str, value: Any, dtypes: Collection[np.dtype]) -> Array:
+        """Another input of the same shape, in the same memory order."""
+        device, array = take_typed(name, value, dtypes)
+        check_same_device(name, device, self.device)
+        if array.shape != self.array.shape:
+            raise ValueError(f"{name} must have shape {self.array.shape}, not {array.shape}")
+        return self.reads(self.device.dense(array, self.order))
+
+    def reads(self, array: Array) -> Array:
+        """Notes another dense array that the kernel reads, which `out` must not disturb."""
+        self._inputs.append(array)
+        return array
+
+    def result_dtype(self, dtype: Any, out: Any) -> np.dtype:
+        """The dtype of real results: the one asked for, else that of `out`, else float32."""
+        if dtype is None:
+            like = take("out", out)[1].dtype if hasattr(out, "dtype") else FLOAT32
+            dtype = like if like in COMPUTE_DTYPE else FLOAT32
+        return _checks.dtype("dtype", dtype, COMPUTE_DTYPE)
+
+    def result(self, dtype: np.dtype, out: Any = None, shape: Shape | None = None) -> Array:
+        """Where the kernel should write its result, which `deliver` then hands over.
+
+        Without `shape` the work is element by element, so `out` may be an input.
+        """
+        elementwise = shape is None
+        shape = self.array.shape if shape is None else shape
+        if out is not None:
+            array = self._destination = self._checked_out(out, dtype, shape)
+            fits = array.dtype == dtype and is_dense(array, self.order)
+            if fits and not any(self._disturbs(array, x, elementwise) for x in self._inputs):
+                return array
+        return self.device.empty(shape, dtype, self.order)
+
+    def deliver(self, result: Array, out: Any = None) -> Any:
+        if out is None:
+            return self.device.export(result)
+        if result is not self._destination:
+            self.device.copy(self._destination, result)
+        return out
+
+    def per_block(self, flat: Array, grid: Grid, *each: int) -> Array:
+        """A value (or `each` values) for each block in memory order, viewed in a scale's shape."""
+        if self.order is not None:
+            order = (*self.order, *range(len(self.order), len(self.order) + len(each)))
+            shape = (*grid.block_shape, *each)
+            flat = from_memory_order(flat.reshape(tuple(shape[axis] for axis in order)), order)
+        return flat.reshape((*grid.scale_shape, *each))
+
+    def _checked_out(self, out: Any, dtype: np.dtype, shape: Shape) -> Array:
+        if not hasattr(out, "shape") or isinstance(out, np.generic):
+            raise TypeError(f"out must be an array, not {type(out).__name__}")
+        device, array = take("out", out)
+        check_same_device("out", device, self.device)
+        if array.dtype != dtype and (array.dtype.isnative or array.dtype.newbyteorder() != dtype):
+            raise TypeError(f"out must have dtype {dtype}, not {array.dtype}")
+        if array.shape != shape:
+            raise ValueError(f"out must have shape {shape}, not {array.shape}")
+        if not array.flags.writeable:
+            raise ValueError("out must be writable, not read-only or immutable")
+        if array.size and any(
+            n > 1 and not step for n, step in zip(shape, array.strides, strict=True)
+        ):
+            raise ValueError("out must have memory for each element, not be a broadcast view")
+        return array
+
+    def _disturbs(self, out: Array, other: Array, elementwise: bool) -> bool:
+        """Whether writing `out` could change what is yet to be read from `other`."""
+        gap = self.device.address(out) - self.device.address(other)
+        if gap == 0 and elementwise and out.dtype.itemsize == other.dtype.itemsize:
+            return False
+        return bool(-out.size * out.dtype.itemsize < gap < other.size * other.dtype.itemsize)

@@ -1,0 +1,107 @@
+"""What the public functions need from a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nbquant._arithmetic.step import Step
+from nbquant._blocks import Grid, Order, Shape, grid_of
+
+#: A NumPy array, or a device's array with the same `shape`, `strides`, `dtype`, `ndim`, `size`,
+#: `flags.c_contiguous`, `flags.writeable`, `transpose`, `reshape` and `view`.
+Array: TypeAlias = Any
+
+
+class Job(NamedTuple):
+    """A step and its operands. Every array is dense, in the memory order of the job's grid."""
+
+    step: Step
+    #: One value for each element.
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...] = ()
+    #: Arrays with one value for each block, or None.
+    per_block: tuple[Array | None, ...] = ()
+    #: Arrays of one value, 64-bit ints, or None.
+    uniform: tuple[Array | int | None, ...] = ()
+
+
+class Device(ABC):
+    """Where the arrays of one call live, and how its results go back to the caller."""
+
+    #: Equal for devices that can read each other's arrays, and fit for an error message.
+    name: Hashable
+    #: Whether reading a result is free. Elsewhere it would wait for the device.
+    is_host: bool
+
+    @abstractmethod
+    def run(self, job: Job, grid: Grid) -> tuple[Array, ...]:
+        """Applies the step to each element, and returns a flat array for each of its totals."""
+
+    def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
+        """Fills `job.per_block` from the job's own input, then runs the job.
+
+        `statistic` reduces each block, and `choose` maps the result, with the job's first uniform
+        as its param. A device overrides this to read the input from memory only once.
+        """
+        chosen = tuple(array for array in job.per_block if array is not None)
+        statistics = self.run(Job(statistic, job.inputs), grid)
+        self.run(Job(choose, statistics, chosen, uniform=job.uniform[:1]), grid_of((grid.blocks,)))
+        self.run(job, grid)
+
+    def map(self, job: Job) -> None:
+        """Runs a job that has no blocks."""
+        self.run(job, grid_of((job.inputs[0].size,)))
+
+    @abstractmethod
+    def allocate(self, shape: Shape, dtype: np.dtype) -> Array:
+        """An uninitialized array in C order."""
+
+    @abstractmethod
+    def copy(self, destination: Array, source: Array) -> None:
+        """Copies between arrays of one shape and dtype, with any strides."""
+
+    @abstractmethod
+    def address(self, array: Array) -> int:
+        """Where the array's first element is."""
+
+    @abstractmethod
+    def upload(self, array: np.ndarray) -> Array:
+        """A small host array, on this device."""
+
+    @abstractmethod
+    def download(self, array: Array) -> np.ndarray:
+        """An array of this device, on the host."""
+
+    @abstractmethod
+    def export(self, array: Array) -> Any:
+        """The array as the caller's array type, without a copy."""
+
+    def empty(self, shape: Shape, dtype: np.dtype, order: Order = None) -> Array:
+        if order is None:
+            return self.allocate(shape, dtype)
+        return from_memory_order(self.allocate(tuple(shape[i] for i in order), dtype), order)
+
+    def dense(self, array: Array, order: Order = None) -> Array:
+        """`array` if it is dense in that order, else such a copy."""
+        if is_dense(array, order):
+            return array
+        result = self.empty(array.shape, array.dtype, order)
+        self.copy(result, array)
+        return result
+
+    def fetch(self, array: Array, home: "Device") -> Array:
+        """A small array that lives on `home`, on this device."""
+        return array if home.name == self.name else self.upload(home.download(array))
+
+
+def is_dense(array: Array, order: Order) -> bool:
+    return bool((array if order is None else array.transpose(order)).flags.c_contiguous)
+
+
+def from_memory_order(array: Array, order: Order) -> Array:
+    """The inverse of `array.transpose(order)`."""
+    if order is None:
+        return array
+    return array.transpose(tuple(order.index(axis) for axis in range(len(order))))

@@ -1,0 +1,329 @@
+"""Observers: statistics over many batches, and the qparams that they lead to."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from nbquant import _checks
+from nbquant._arithmetic.scales import middle
+from nbquant._arithmetic.statistics import HISTOGRAM_UNIT, Add, Extremes, Histogram, Observe, Rebin
+from nbquant._arithmetic.step import as_operand
+from nbquant._arrays import Source, check_same_device, take
+from nbquant._blocks import Granularity, Grid, Shape, grid_of
+from nbquant._choose import qparams_of, scales_from_range
+from nbquant._device import Array, Device, Job
+from nbquant._dtypes import FLOAT32, FLOAT64, INT64
+from nbquant._qparams import QParams
+from nbquant._range_search import METHODS, search_ranges
+from nbquant._scheme import Scheme
+from nbquant.cpu._device import HOST
+
+
+class _State(NamedTuple):
+    """Arrays in C order and the shape of the scale. An update replaces them, never changes them."""
+
+    min: Array
+    max: Array
+    #: How many NaNs and infinities were skipped.
+    nonfinite: Array
+    #: A histogram's counts, in `HISTOGRAM_UNIT`s, along one more axis.
+    histogram: Array | None = None
+
+
+class Observer:
+    """The part that all observers share."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = _checks.instance("scheme", scheme, Scheme)
+        if scheme.clip_search:
+            raise ValueError(
+                "scheme must not have clip_search, which needs all the data at once: "
+                "use choose_qparams, or a HistogramObserver"
+            )
+        self.reset()
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._scheme
+
+    def reset(self) -> Self:
+        """Forgets everything that was observed."""
+        self._device: Device = HOST
+        self._state: _State | None = None
+        return self
+
+    def update(self, x: Any) -> Self:
+        """Takes in a batch. NaNs and infinities are counted in `nonfinite`, and skipped.
+
+        On the CPU they also cause a warning. On a GPU that would wait for the device.
+        """
+        source = Source("x", x)
+        device, grid = source.device, source.grid(self._scheme._granularity)
+        if not grid.size:
+            return self
+        state = self._state_for(device, grid.scale_shape, "x")
+        totals = device.run(Job(Extremes(source.compute_dtype, True, True), (source.array,)), grid)
+        batch = _State(*(device.dense(source.per_block(total, grid)) for total in totals))
+        updated = self._after_batch(state, self._observe(device, state, batch), source, grid)
+        if device.is_host and (skipped := int(batch.nonfinite.sum())):
+            message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self._device, self._state = device, updated
+        return self
+
+    @property
+    def min(self) -> Any:
+        """The low end of each block's range: +inf until it has seen a finite value."""
+        return self._exported(self._current().min)
+
+    @property
+    def max(self) -> Any:
+        """The high end of each block's range: -inf until it has seen a finite value."""
+        return self._exported(self._current().max)
+
+    @property
+    def nonfinite(self) -> int:
+        """How many NaNs and infinities were skipped."""
+        return int(self._device.download(self._current().nonfinite).sum())
+
+    def qparams(self) -> QParams:
+        """The scheme's qparams for the range observed. Before any data, a tensor's scale is 1."""
+        scheme = self._scheme
+        if self._state is not None:
+            scales = scales_from_range(self._device, scheme, *self._range(self._state))
+            return qparams_of(scheme, self._device, scales)
+        if scheme.axis is not None or scheme.block is not None:
+            raise ValueError("the observer must see data first: it knows no shape for the scale")
+        rule = scheme._rule
+        zero = 0 if rule.format.min <= 0 <= rule.format.max else middle(rule.format)
+        options: dict[str, Any] = {"rounding": rule.rounding, "arithmetic": rule.arithmetic}
+        return QParams(rule.format, 1.0, zero, saturate=rule.saturate, **options)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """What was observed, as new NumPy arrays. It is empty before the first update."""
+        fields = self._state._asdict() if self._state else {}
+        return {k: np.array(self._device.download(v)) for k, v in fields.items() if v is not None}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> Self:
+        """Replaces what was observed with the `state_dict` of an observer like this one."""
+        if not _checks.instance("state", state, Mapping):  # type: ignore[type-abstract]
+            return self.reset()
+        self._device, self._state = HOST, self._checked_state(state)
+        return self
+
+    def _options(self) -> dict[str, Any]:
+        """The constructor's arguments after the scheme."""
+        return {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self._scheme, self._options(), self.state_dict())
+
+    def __copy__(self) -> Self:
+        result = type(self).__new__(type(self))
+        result.__dict__.update(self.__dict__)
+        return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return copy.copy(self)
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self._options().items())
+        return f"{type(self).__name__}({self._scheme!r}{options})"
+
+    def _empty_state(self, shape: Shape) -> _State:
+        lo, hi = (np.full(shape, end, FLOAT32) for end in (np.inf, -np.inf))
+        return _State(lo, hi, np.zeros(shape, INT64))
+
+    def _current(self) -> _State:
+        return self._state or self._empty_state(())
+
+    def _exported(self, array: Array) -> Any:
+        result = self._device.empty(array.shape, array.dtype)
+        self._device.copy(result, array)
+        return self._device.export(result)
+
+    def _state_for(self, device: Device, shape: Shape, name: str) -> _State:
+        """The state, on the device of new data. State on the host follows the data."""
+        state = self._state or self._empty_state(shape)
+        if state.min.shape != shape:
+            raise ValueError(
+                f"{name} must give scales of shape {state.min.shape} as before, not {shape}"
+            )
+        if not self._device.is_host:
+            check_same_device(name, device, self._device)
+        return _State(*(None if a is None else device.fetch(a, self._device) for a in state))
+
+    def _observe(
+        self, device: Device, state: _State, other: _State, weight: float | None = None
+    ) -> _State:
+        """The union of two ranges, or with `weight` their average."""
+        dtype = FLOAT64 if 8 in (state.min.dtype.itemsize, other.min.dtype.itemsize) else FLOAT32
+        outputs = tuple(device.empty(state.min.shape, kind) for kind in (dtype, dtype, INT64))
+        uniform = () if weight is None else (as_operand(weight, dtype),)
+        device.map(Job(Observe(dtype), (*state[:3], *other[:3]), outputs, uniform=uniform))
+        return _State(*outputs)
+
+    def _after_batch(self, before: _State, after: _State, source: Source, grid: Grid) -> _State:
+        return after
+
+    def _range(self, state: _State) -> tuple[Array, Array]:
+        return state.min, state.max
+
+    def _checked_state(self, state: Mapping[str, Any]) -> _State:
+        arrays = {}
+        for key, value in state.items():
+            device, array = take(f"state[{key!r}]", value)
+            arrays[key] = device.download(array)
+        shape = arrays["min"].shape if "min" in arrays else ()
+        template = {k: v for k, v in self._empty_state(shape)._asdict().items() if v is not None}
+        if arrays.keys() != template.keys():
+            raise ValueError(f"state must have the keys {list(template)}, not {list(arrays)}")
+        axis, block = self._scheme._granularity
+        if block is None and len(shape) != (axis is not None):
+            raise ValueError(f"state has ranges of shape {shape}, which do not fit axis={axis}")
+        wide = FLOAT64 in (arrays["min"].dtype, arrays["max"].dtype)
+        for key, like in template.items():
+            array = arrays[key]
+            if array.shape != like.shape or not np.can_cast(array.dtype, like.dtype, "same_kind"):
+                raise ValueError(
+                    f"state[{key!r}] must be {like.dtype} of shape {like.shape}, "
+                    f"not {array.dtype} of shape {array.shape}"
+                )
+            is_count = like.dtype == INT64
+            if is_count and (array < 0).any():
+                raise ValueError(f"state[{key!r}] must hold counts, not negative numbers")
+            arrays[key] = array.astype(FLOAT64 if wide and not is_count else like.dtype, order="C")
+        lo, hi = arrays["min"], arrays["max"]
+        if not (
+            (np.isfinite(lo) & np.isfinite(hi) & (lo <= hi)) | (np.isposinf(lo) & np.isneginf(hi))
+        ).all():
+            raise ValueError("state must hold finite ranges with min <= max, or (inf, -inf)")
+        return _State(**arrays)
+
+
+def _rebuild(
+    kind: type[Observer], scheme: Scheme, options: dict[str, Any], state: dict[str, Any]
+) -> Observer:
+    """Pickles refer to this function by name."""
+    return kind(scheme, **options).load_state_dict(state)
+
+
+class _Mergeable(Observer):
+    def merge(self, other: Self) -> Self:
+        """A new observer that has seen the data of both."""
+        _checks.instance("other", other, type(self))
+        if (other._scheme, other._options()) != (self._scheme, self._options()):
+            raise ValueError(f"other must be set up like {self!r}, not {other!r}")
+        if self._state is None or other._state is None:
+            return copy.copy(other if self._state is None else self)
+        result = copy.copy(other if self._device.is_host and not other._device.is_host else self)
+        device, shape = result._device, other._state.min.shape
+        first, second = (part._state_for(device, shape, "other") for part in (self, other))
+        result._state = self._after_merge(
+            device, first, second, self._observe(device, first, second)
+        )
+        return result
+
+    def _after_merge(self, device: Device, first: _State, second: _State, union: _State) -> _State:
+        return union
+
+
+class MinMaxObserver(_Mergeable):
+    """Keeps the smallest and largest value of each block."""
+
+
+class MovingAverageObserver(Observer):
+    """Starts from the first batch's extremes, and moves `averaging_constant` toward the next."""
+
+    def __init__(self, scheme: Scheme, averaging_constant: float = 0.01) -> None:
+        super().__init__(scheme)
+        self._averaging_constant = _checks.finite("averaging_constant", averaging_constant)
+        if not 0 <= averaging_constant <= 1:
+            raise ValueError(f"averaging_constant must be from 0 to 1, not {averaging_constant}")
+
+    @property
+    def averaging_constant(self) -> float:
+        return self._averaging_constant
+
+    def _options(self) -> dict[str, Any]:
+        return {"averaging_constant": self._averaging_constant}
+
+    def _observe(
+        self, device: Device, state: _State, other: _State, weight: float | None = None
+    ) -> _State:
+        return super()._observe(device, state, other, self._averaging_constant)
+
+
+class HistogramObserver(_Mergeable):
+    """Keeps a histogram of each block, and clips its range by `method`:
+
+    - `"mse"`: for the least squared error, by PyTorch's search.
+    - `"percentile"`: to the middle `percentile` percent of the values.
+    - `"entropy"`: for the least KL divergence between the data and their quantized form.
+
+    `min` and `max` are the extremes before clipping. The search runs on the host.
+    """
+
+    def __init__(
+        self, scheme: Scheme, bins: int = 2048, method: str = "mse", *, percentile: float = 99.99
+    ) -> None:
+        super().__init__(scheme)
+        self._bins = _checks.integer("bins", bins, 2, 1 << 20)
+        self._method = _checks.choice("method", method, METHODS)
+        self._percentile = _checks.finite("percentile", percentile)
+        if not 0 < percentile <= 100:
+            raise ValueError(f"percentile must be above 0 and at most 100, not {percentile}")
+
+    @property
+    def bins(self) -> int:
+        return self._bins
+
+    @property
+    def method(self) -> str:
+        return self._method
+
+    @property
+    def percentile(self) -> float:
+        return self._percentile
+
+    @property
+    def histogram(self) -> np.ndarray:
+        """How many values fell in each of `bins` equal parts of the range, as float64."""
+        return np.asarray(self._device.download(self._current().histogram) / HISTOGRAM_UNIT)
+
+    def _options(self) -> dict[str, Any]:
+        return {"bins": self._bins, "method": self._method, "percentile": self._percentile}
+
+    def _empty_state(self, shape: Shape) -> _State:
+        return super()._empty_state(shape)._replace(histogram=np.zeros((*shape, self._bins), INT64))
+
+    def _after_batch(self, before: _State, after: _State, source: Source, grid: Grid) -> _State:
+        device, order = source.device, source.order
+        ends = tuple(device.dense(end.reshape(grid.block_shape), order) for end in after[:2])
+        (counts,) = device.run(Job(Histogram(self._bins), (source.array,), per_block=ends), grid)
+        counts = device.dense(source.per_block(counts, grid, self._bins))
+        return self._with_sum(device, after, self._rebinned(device, before, after), counts)
+
+    def _after_merge(self, device: Device, first: _State, second: _State, union: _State) -> _State:
+        parts = (self._rebinned(device, part, union) for part in (first, second))
+        return self._with_sum(device, union, *parts)
+
+    def _rebinned(self, device: Device, old: _State, new: _State) -> Array:
+        grid = grid_of((old.min.size, self._bins), Granularity(axis=0), None, True)
+        job = Job(Rebin(self._bins), (old.histogram,), per_block=(*old[:2], *new[:2]))
+        return device.run(job, grid)[0]
+
+    def _with_sum(self, device: Device, state: _State, *counts: Array) -> _State:
+        total = device.empty((*state.min.shape, self._bins), INT64)
+        device.map(Job(Add(), counts, (total,)))
+        return state._replace(histogram=total)
+
+    def _range(self, state: _State) -> tuple[Array, Array]:
+        lo, hi = (self._device.download(end) for end in state[:2])
+        lo, hi = search_ranges(self.histogram, lo, hi, self._scheme, self._method, self._percentile)
+        return self._device.upload(lo), self._device.upload(hi)

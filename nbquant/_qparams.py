@@ -1,0 +1,360 @@
+"""`QParams`: everything that is needed to quantize."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from nbquant import _checks
+from nbquant._arithmetic.equation import Rule, checked_rule
+from nbquant._arithmetic.scales import StoreScale, WholeScale, zero_point_dtype
+from nbquant._arrays import take
+from nbquant._blocks import Block, Granularity, Grid, Order
+from nbquant._device import Array, Device, Job
+from nbquant._dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, UINT8
+from nbquant._formats import NAMED, Float, Format, FormatLike, Int, as_format
+
+SCALE_FORMATS: tuple[np.dtype, ...] = (
+    FLOAT32,
+    FLOAT16,
+    BFLOAT16,
+    E8M0,
+    *(format.dtype for format in NAMED.values() if isinstance(format, Float) and format.bits == 8),
+)
+
+
+class Scales(NamedTuple):
+    """The arrays of a `QParams`, all on one device."""
+
+    #: float32, in the public shape of the scale.
+    block: Array
+    #: The same shape. None stands for integer zeros.
+    zero: Array | None = None
+    #: One float32 that multiplies every block's scale.
+    tensor: Array | None = None
+
+
+class QParams:
+    """A format, scales and zero points, and how to round. Immutable, and validated once.
+
+    `axis` alone gives each channel a scale. `block=n` gives one to each group of `n` along `axis`
+    (the last by default), and `block=(m, n, ...)` one to each tile, where None is a whole axis.
+    A zero point is one number or has the shape of the scale. With `saturate=False`, a value beyond
+    a float format becomes infinite, or NaN if the format has no infinity.
+    """
+
+    __slots__ = ("_copies", "_granularity", "_home", "_rule", "_scale_format", "_scales")
+    _rule: Rule
+    _granularity: Granularity
+    _scale_format: np.dtype
+    _home: Device
+    _scales: Scales
+    _copies: dict[Hashable, Scales]
+
+    def __init__(
+        self,
+        format: FormatLike,
+        scale: Any,
+        zero_point: Any = 0,
+        *,
+        axis: int | None = None,
+        block: Block = None,
+        rounding: str = "nearest_even",
+        arithmetic: str = "divide",
+        saturate: bool = True,
+    ) -> None:
+        rule = checked_rule(as_format(format), rounding, arithmetic, saturate)
+        home, scale = _host_numbers("scale", scale)
+        self._validate(rule, Granularity.checked(axis, block), FLOAT32, home, scale, zero_point)
+
+    @classmethod
+    def from_stored(
+        cls,
+        format: FormatLike,
+        stored_scale: Any,
+        zero_point: Any = 0,
+        *,
+        tensor_scale: Any = None,
+        axis: int | None = None,
+        block: Block = None,
+        rounding: str = "nearest_even",
+        arithmetic: str = "divide",
+        saturate: bool = True,
+    ) -> QParams:
+        """Builds qparams from scales as a format stores them: the inverse of `stored_scale`.
+
+        The dtype of `stored_scale` is the scale format; uint8 is read as E8M0, which may be NaN.
+        """
+        rule = checked_rule(as_format(format), rounding, arithmetic, saturate)
+        home, scale = _host_numbers("stored_scale", stored_scale)
+        scale = scale.view(E8M0) if scale.dtype == UINT8 else scale
+        scale_format = _checks.dtype("stored_scale's dtype", scale.dtype, SCALE_FORMATS)
+        granularity = Granularity.checked(axis, block)
+        result = cls.__new__(cls)
+        result._validate(rule, granularity, scale_format, home, scale, zero_point, tensor_scale)
+        return result
+
+    @classmethod
+    def _trusted(
+        cls,
+        rule: Rule,
+        granularity: Granularity,
+        scale_format: np.dtype,
+        home: Device,
+        scales: Scales,
+    ) -> QParams:
+        """Wraps arrays that a kernel chose, without reading or copying them."""
+        result = cls.__new__(cls)
+        result._assign(rule, granularity, scale_format, home, scales)
+        return result
+
+    def _assign(
+        self,
+        rule: Rule,
+        granularity: Granularity,
+        scale_format: np.dtype,
+        home: Device,
+        scales: Scales,
+    ) -> None:
+        for array in scales:
+            if isinstance(array, np.ndarray):
+                array.flags.writeable = False
+        fields = ({home.name: scales}, granularity, home, rule, scale_format, scales)
+        for name, value in zip(QParams.__slots__, fields, strict=True):
+            object.__setattr__(self, name, value)
+
+    def _validate(
+        self,
+        rule: Rule,
+        granularity: Granularity,
+        scale_format: np.dtype,
+        home: Device,
+        scale: np.ndarray,
+        zero_point: Any,
+        tensor_scale: Any = None,
+    ) -> None:
+        _check_rank(scale, granularity)
+        scale = _positive_float32("scale", scale, allow_nan=scale_format == E8M0)
+        if tensor_scale is not None:
+            tensor_scale = _host_numbers("tensor_scale", tensor_scale)[1]
+            if tensor_scale.size != 1:
+                raise ValueError(f"tensor_scale must be one number, not shape {tensor_scale.shape}")
+            tensor_scale = _positive_float32("tensor_scale", tensor_scale.reshape(()))
+        _check_usable(rule, scale, tensor_scale)
+        arrays = (scale, _zero_points(rule.format, zero_point, scale.shape), tensor_scale)
+        scales = Scales(*(None if array is None else home.upload(array) for array in arrays))
+        self._assign(rule, granularity, scale_format, home, scales)
+
+    @property
+    def format(self) -> Format:
+        return self._rule.format
+
+    @property
+    def scale(self) -> Any:
+        """Each block's scale, as float32, with the tensor scale multiplied in."""
+        block, _, tensor = self._scales
+        if tensor is None:
+            return self._home.export(block)
+        return self._mapped_scale(Job(WholeScale(), (), uniform=(tensor,)), FLOAT32)
+
+    @property
+    def zero_point(self) -> Any:
+        """In the shape of the scale: integers, unless they were given or chosen as floats."""
+        zero = self._scales.zero
+        if zero is None:
+            zero = self._home.upload(
+                np.zeros(self._scales.block.shape, zero_point_dtype(self.format))
+            )
+        return self._home.export(zero)
+
+    @property
+    def stored_scale(self) -> Any:
+        """Each block's scale as `scale_format`. `scale` is this times `tensor_scale`."""
+        return self._mapped_scale(Job(StoreScale(self._scale_format), ()), self._scale_format)
+
+    @property
+    def tensor_scale(self) -> Any:
+        """The 0-d float32 factor of two-level formats such as NVFP4, or None."""
+        tensor = self._scales.tensor
+        return None if tensor is None else self._home.export(tensor)
+
+    @property
+    def scale_format(self) -> str:
+        return self._scale_format.name
+
+    @property
+    def axis(self) -> int | None:
+        return self._granularity.axis
+
+    @property
+    def block(self) -> Block:
+        return self._granularity.block
+
+    @property
+    def rounding(self) -> str:
+        return self._rule.rounding
+
+    @property
+    def arithmetic(self) -> str:
+        return self._rule.arithmetic
+
+    @property
+    def saturate(self) -> bool:
+        return self._rule.saturate
+
+    def _mapped_scale(self, job: Job, dtype: np.dtype) -> Any:
+        block = self._home.dense(self._scales.block)
+        result = self._home.empty(block.shape, dtype)
+        self._home.map(job._replace(inputs=(block,), outputs=(result,)))
+        return self._home.export(result)
+
+    def _on(self, device: Device) -> Scales:
+        """The arrays on `device`, where they are copied once."""
+        scales = self._copies.get(device.name)
+        if scales is None:
+            arrays = (None if a is None else device.fetch(a, self._home) for a in self._scales)
+            scales = self._copies[device.name] = Scales(*arrays)
+        return scales
+
+    def _for_grid(self, device: Device, grid: Grid, order: Order) -> Scales:
+        """The arrays as the operands of a job."""
+        scales = block, zero, tensor = self._on(device)
+        if block.shape != grid.scale_shape:
+            raise ValueError(
+                f"scale must have shape {grid.scale_shape} for this input with axis={self.axis} "
+                f"and block={self.block}, not {block.shape}"
+            )
+        if block.ndim < 2:
+            return scales
+        return Scales(
+            device.dense(block, order), zero if zero is None else device.dense(zero, order), tensor
+        )
+
+    def _state(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments of `from_stored` that rebuild these qparams, on the host."""
+        block, zero, tensor = (None if a is None else self._home.download(a) for a in self._scales)
+        stored = np.asarray(block, order="C").astype(self._scale_format)
+        options = {name: getattr(self, name) for name in _OPTIONS}
+        return (self.format, stored, 0 if zero is None else zero), {
+            "tensor_scale": tensor,
+            **options,
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self._state()
+
+    def _key(self) -> tuple[Any, ...]:
+        (format, stored, zero), options = self._state()
+        tensor = options.pop("tensor_scale")
+        zero = np.broadcast_to(np.asarray(zero, FLOAT64) + 0, stored.shape)
+        arrays = (stored.dtype, stored.shape, stored.tobytes(), zero.tobytes())
+        return format, *arrays, None if tensor is None else float(tensor), *options.values()
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, QParams) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError("QParams are immutable: build new ones")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError("QParams are immutable: build new ones")
+
+    def __repr__(self) -> str:
+        fields = [repr(self.format)]
+        for name in ("scale", "zero_point"):
+            values = _host_numbers(name, getattr(self, name))[1]
+            fields.append(f"{name}={values if values.size <= 4 else f'<{values.shape} array>'!s}")
+        for name, default in _OPTIONS.items():
+            if getattr(self, name) != default:
+                fields.append(f"{name}={getattr(self, name)!r}")
+        return f"QParams({', '.join(fields)})"
+
+
+_OPTIONS = {
+    "axis": None,
+    "block": None,
+    "rounding": "nearest_even",
+    "arithmetic": "divide",
+    "saturate": True,
+}
+
+
+def _rebuild(arguments: tuple[Any, ...], options: dict[str, Any]) -> QParams:
+    """Pickles refer to this function by name."""
+    return QParams.from_stored(*arguments, **options)
+
+
+class Quantized(NamedTuple):
+    """Codes and the qparams that give them meaning. `dequantize(*quantized)` reads them back."""
+
+    codes: Any
+    qparams: QParams
+
+
+def _host_numbers(name: str, value: Any) -> tuple[Device, np.ndarray]:
+    home, array = take(name, value)
+    if array.dtype.kind == "b" or not np.can_cast(array.dtype, FLOAT64, "same_kind"):
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    return home, home.download(array)
+
+
+def _check_rank(scale: np.ndarray, granularity: Granularity) -> None:
+    axis, block = granularity
+    if isinstance(block, tuple):
+        fits, allowed = scale.ndim == len(block), f"have {len(block)} axes for block={block}"
+    elif block is not None:
+        fits, allowed = scale.ndim >= 1, f"have the input's rank for block={block}"
+    elif axis is not None:
+        fits, allowed = scale.ndim == 1, f"have one value per channel for axis={axis}"
+    else:
+        fits, allowed = scale.ndim == 0, "be one number unless axis or block is given"
+    if not fits:
+        raise ValueError(f"scale must {allowed}, not shape {scale.shape}")
+
+
+def _refuse(name: str, allowed: str, values: np.ndarray, bad: np.ndarray) -> None:
+    """Raises for the first of `values` that is `bad`."""
+    if bad.any():
+        index = tuple(np.argwhere(bad)[0].tolist())
+        place = f" at index {index}" if index else ""
+        raise ValueError(f"{name} must be {allowed}, not {values[index]!s}{place}")
+
+
+def _positive_float32(name: str, values: np.ndarray, allow_nan: bool = False) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        result = values.astype(FLOAT32, order="C")
+    bad = (result <= 0) | (np.isinf(result) if allow_nan else ~np.isfinite(result))
+    _refuse(name, "positive and finite as a float32", values, bad)
+    return result
+
+
+def _check_usable(rule: Rule, scale: np.ndarray, tensor_scale: np.ndarray | None) -> None:
+    with np.errstate(over="ignore"):
+        if tensor_scale is not None:
+            _positive_float32("scale times tensor_scale", scale * tensor_scale, allow_nan=True)
+        if rule.arithmetic != "divide":
+            reciprocal = (1 if tensor_scale is None else 1 / tensor_scale) / scale
+            allowed = f"large enough to invert for arithmetic={rule.arithmetic!r}"
+            _refuse("scale", allowed, scale, np.isinf(reciprocal))
+
+
+def _zero_points(format: Format, zero_point: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+    zero = _host_numbers("zero_point", zero_point)[1]
+    if zero.ndim and zero.shape != shape:
+        raise ValueError(f"zero_point must be one number or have shape {shape}, not {zero.shape}")
+    if not np.can_cast(zero.dtype, np.int64, "same_kind"):
+        dtype = FLOAT32
+        with np.errstate(over="ignore"):
+            _refuse("zero_point", "finite as a float32", zero, ~np.isfinite(zero.astype(dtype)))
+    else:
+        dtype, exact = zero_point_dtype(format), zero.astype(FLOAT64)
+        lo, hi = (format.min, format.max) if isinstance(format, Int) else (-(2**24), 2**24)
+        _refuse("zero_point", f"from {lo} to {hi} for {format}", zero, (exact < lo) | (exact > hi))
+        if not exact.any():
+            return None
+    return np.broadcast_to(zero, shape).astype(dtype, order="C")

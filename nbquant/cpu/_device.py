@@ -1,0 +1,112 @@
+"""The host as a `Device`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbquant._arithmetic.step import Step, Tally, Total
+from nbquant._blocks import Grid, Shape, grid_of
+from nbquant._device import Device, Job
+from nbquant._dtypes import FLOAT64
+from nbquant.cpu._compiler import Stage, bind
+from nbquant.cpu._launch import launch
+from nbquant.cpu._plan import Plan, even_share, plan
+from nbquant.cpu._sweep import across_blocks, along_blocks
+from nbquant.cpu._target import WIDTH
+
+#: Beyond this many elements a block leaves the cache between two passes, and is better shared out.
+_LARGEST_FUSED_SPAN = 1 << 18
+
+
+class CpuDevice(Device):
+    """`wrap` turns a NumPy result into the caller's array type."""
+
+    name = "cpu"
+    is_host = True
+
+    def __init__(self, wrap: Callable[[np.ndarray], Any] | None = None) -> None:
+        self._wrap = wrap
+
+    def run(self, job: Job, grid: Grid) -> tuple[np.ndarray, ...]:
+        totals = job.step.totals
+        per_block = job.step.bins if isinstance(job.step, Tally) else min(len(totals), 1)
+        size = grid.blocks * per_block
+        if not grid.size:
+            return tuple(np.full(size, total.identity, total.dtype) for total in totals)
+        layout = plan(grid, per_block)
+        if layout.repeats > 1:
+            tiled = (
+                p if p is None else np.tile(p.ravel("K"), layout.repeats) for p in job.per_block
+            )
+            job = job._replace(per_block=tuple(tiled))
+        copies = layout.share.pieces * layout.repeats
+        partial = tuple([np.empty((copies, size), total.dtype) for total in totals])
+        launch(layout.share.tasks, grid.size, _stage(job, layout, partial))
+        return tuple(map(_merge, totals, partial))
+
+    def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
+        layout = plan(grid, 1, whole_blocks=True) if grid.size else None
+        if layout is None or layout.share.span > _LARGEST_FUSED_SPAN or plan(grid, 1).repeats > 1:
+            return super().run_dynamic(statistic, choose, job, grid)
+        chosen = tuple(array for array in job.per_block if array is not None)
+        # Each statistic lives, for as long as it is needed, where a result of its size will go.
+        statistics = tuple(
+            chosen[i].view(total.dtype)
+            if i < len(chosen) and chosen[i].itemsize == total.dtype.itemsize
+            else np.empty(grid.blocks, total.dtype)
+            for i, total in enumerate(statistic.totals)
+        )
+        by_block = plan(grid_of((grid.blocks,)), 0)._replace(
+            share=even_share(grid.blocks, layout.share.total_span)
+        )
+        launch(
+            layout.share.tasks,
+            grid.size,
+            _stage(Job(statistic, job.inputs), layout, statistics),
+            _stage(Job(choose, statistics, chosen, uniform=job.uniform[:1]), by_block),
+            _stage(job, layout),
+        )
+
+    def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def copy(self, destination: np.ndarray, source: np.ndarray) -> None:
+        np.copyto(destination, source)
+
+    def address(self, array: np.ndarray) -> int:
+        return array.ctypes.data
+
+    def upload(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def download(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def export(self, array: np.ndarray) -> Any:
+        return array if self._wrap is None else self._wrap(array)
+
+
+HOST = CpuDevice()
+
+
+def _stage(job: Job, layout: Plan, totals: tuple[np.ndarray, ...] = ()) -> Stage:
+    memory = (job.inputs, job.outputs)
+    operands = (job.step, layout.share, layout.axes, memory, job.per_block, job.uniform, totals)
+    row = layout.axes[-1]
+    if row.block == 1 < row.length:
+        return bind(across_blocks, *operands, None)
+    if row.block < min(WIDTH, row.length) and not totals:
+        return bind(across_blocks, *operands, row.block)
+    return bind(along_blocks, *operands)
+
+
+_UFUNCS = {"min": np.minimum, "max": np.maximum, "add": np.add}
+
+
+def _merge(total: Total, copies: np.ndarray) -> np.ndarray:
+    if len(copies) == 1:
+        return copies[0]
+    precise = FLOAT64 if total.dtype.kind == "f" else total.dtype
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray(_UFUNCS[total.operation].reduce(copies, 0, precise), total.dtype)

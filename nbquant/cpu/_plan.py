@@ -1,0 +1,89 @@
+"""Cuts a grid into tasks. The cuts never depend on the number of threads, so neither do sums."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from nbquant._blocks import Axis, Grid
+from nbquant.cpu._target import WIDTH
+
+#: The elements in a task: enough to hide its set-up, few enough to stay in cache between stages.
+TASK_SIZE = 1 << 14
+#: A private copy of the totals must serve this many elements per total to be worth merging.
+_ELEMENTS_PER_TOTAL = 64
+_SHORT_ROW = 256
+
+
+class Share(NamedTuple):
+    """Task `t` takes piece `t % pieces` of span `t // pieces`.
+
+    A span holds whole blocks. Each piece of it adds into a copy of the totals of its own.
+    """
+
+    size: int
+    span: int
+    piece: int
+    pieces: int
+    #: The length of one copy of the totals, and how much of it belongs to each span.
+    total_size: int = 0
+    total_span: int = 0
+
+    @property
+    def tasks(self) -> int:
+        return -(-self.size // self.span) * self.pieces
+
+
+class Plan(NamedTuple):
+    share: Share
+    #: At least two, so that most grids share their kernels.
+    axes: tuple[Axis, ...]
+    #: How many of the grid's rows were joined into one. Its blocks repeat that many times.
+    repeats: int
+
+
+def even_share(size: int, span: int = TASK_SIZE) -> Share:
+    return Share(size, span, span, 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(grid: Grid, totals_per_block: int, whole_blocks: bool = False) -> Plan:
+    """`whole_blocks` keeps each block within one task, however large it is."""
+    axes, blocks, repeats = grid.axes, grid.blocks, 1
+    if totals_per_block <= 1 and not whole_blocks:
+        axes, repeats = _join_short_rows(axes)
+        blocks *= repeats
+    share = even_share(grid.size)
+    if totals_per_block:
+        # A band is the smallest run of memory that holds only whole blocks.
+        band = axes[0].block * math.prod(axis.length for axis in axes[1:])
+        band_totals = axes[0].block_stride * totals_per_block
+        piece = max(2 * TASK_SIZE, _ELEMENTS_PER_TOTAL * band_totals)
+        bands = max(TASK_SIZE // band, 1)
+        if bands > WIDTH:
+            bands -= bands % WIDTH
+        span = band * bands
+        pieces = 1 if whole_blocks else max(span // piece, 1)
+        piece = -(-span // (pieces * WIDTH)) * WIDTH
+        share = Share(
+            grid.size, span, piece, pieces, blocks * totals_per_block, band_totals * bands
+        )
+    return Plan(share, axes if len(axes) > 1 else (Axis(1, 1, 0, 0), *axes), repeats)
+
+
+def _join_short_rows(axes: tuple[Axis, ...]) -> tuple[tuple[Axis, ...], int]:
+    """Rows that all have the same blocks, such as RGB pixels, are joined to fill the vectors."""
+    if len(axes) != 2:
+        return axes, 1
+    rows, row = axes
+    repeats = WIDTH * -(-4 * _SHORT_ROW // (WIDTH * row.length))
+    if (
+        rows.block != rows.length
+        or rows.length < 4 * repeats
+        or row.length >= _SHORT_ROW
+        or row.length % row.block
+        or rows.index_stride != row.length * row.index_stride
+    ):
+        return axes, 1
+    count = -(-rows.length // repeats)
+    joined = Axis(count, count, rows.block_stride * repeats, rows.index_stride * repeats)
+    return (joined, row._replace(length=row.length * repeats)), repeats
