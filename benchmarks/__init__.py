@@ -1,0 +1,1 @@
+"""Benchmarks of nbquant beside its peers. Run them with `python -m benchmarks`."""

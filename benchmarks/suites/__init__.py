@@ -1,0 +1,1 @@
+"""Times nbquant beside its peers. Each module here is a suite: its `cases()` yields `Case`s."""
