@@ -8,7 +8,8 @@ import numpy as np
 from nbquant import _checks
 from nbquant._blocks import Granularity, Grid, Order, Shape, grid_of
 from nbquant._device import Array, Device, from_memory_order, is_dense
-from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64, INTEGERS
+from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64, INTEGERS, UINT8
+from nbquant._frameworks import is_small_float, library_of
 from nbquant.cpu._device import HOST
 
 
@@ -19,6 +20,8 @@ def take(name: str, value: Any, list_dtype: np.dtype | None = None) -> tuple[Dev
     """
     if type(value) is np.ndarray:
         return HOST, value
+    if library := library_of(value):
+        return library.take(name, value)
     if isinstance(value, np.ndarray | np.generic):
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{name} must not be a masked array: fill it first")
@@ -50,6 +53,13 @@ def take_typed(name: str, value: Any, dtypes: Collection[np.dtype]) -> tuple[Dev
 def check_same_device(name: str, device: Device, expected: Device) -> None:
     if device.name != expected.name:
         raise ValueError(f"{name} must be on {expected.name} like the input, not on {device.name}")
+
+
+def export_copy(device: Device, array: Array) -> Any:
+    """For an array that its owner keeps: most libraries have no read-only arrays."""
+    result = device.empty(array.shape, array.dtype)
+    device.copy(result, array)
+    return device.export(result)
 
 
 class Source:
@@ -120,6 +130,8 @@ class Source:
             return self.device.export(result)
         if result is not self._destination:
             self.device.copy(self._destination, result)
+        if library := library_of(out):
+            library.wrote(out)
         return out
 
     def per_block(self, flat: Array, grid: Grid, *each: int) -> Array:
@@ -133,8 +145,11 @@ class Source:
     def _checked_out(self, out: Any, dtype: np.dtype, shape: Shape) -> Array:
         if not hasattr(out, "shape") or isinstance(out, np.generic):
             raise TypeError(f"out must be an array, not {type(out).__name__}")
-        device, array = take("out", out)
+        library = library_of(out)
+        device, array = library.take_out(out) if library else take("out", out)
         check_same_device("out", device, self.device)
+        if library and array.dtype == UINT8 and is_small_float(dtype):
+            array = array.view(dtype)
         if array.dtype != dtype and (array.dtype.isnative or array.dtype.newbyteorder() != dtype):
             raise TypeError(f"out must have dtype {dtype}, not {array.dtype}")
         if array.shape != shape:

@@ -10,11 +10,12 @@ import numpy as np
 from nbquant import _checks
 from nbquant._arithmetic.equation import Rule, checked_rule
 from nbquant._arithmetic.scales import StoreScale, WholeScale, zero_point_dtype
-from nbquant._arrays import take
+from nbquant._arrays import export_copy, take
 from nbquant._blocks import Block, Granularity, Grid, Order
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, UINT8
 from nbquant._formats import NAMED, Float, Format, FormatLike, Int, as_format
+from nbquant.cpu._device import HOST
 
 SCALE_FORMATS: tuple[np.dtype, ...] = (
     FLOAT32,
@@ -156,18 +157,17 @@ class QParams:
         """Each block's scale, as float32, with the tensor scale multiplied in."""
         block, _, tensor = self._scales
         if tensor is None:
-            return self._home.export(block)
+            return self._exported(block)
         return self._mapped_scale(Job(WholeScale(), (), uniform=(tensor,)), FLOAT32)
 
     @property
     def zero_point(self) -> Any:
         """In the shape of the scale: integers, unless they were given or chosen as floats."""
         zero = self._scales.zero
-        if zero is None:
-            zero = self._home.upload(
-                np.zeros(self._scales.block.shape, zero_point_dtype(self.format))
-            )
-        return self._home.export(zero)
+        if zero is not None:
+            return self._exported(zero)
+        zeros = np.zeros(self._scales.block.shape, zero_point_dtype(self.format))
+        return self._home.export(self._home.upload(zeros))
 
     @property
     def stored_scale(self) -> Any:
@@ -178,7 +178,7 @@ class QParams:
     def tensor_scale(self) -> Any:
         """The 0-d float32 factor of two-level formats such as NVFP4, or None."""
         tensor = self._scales.tensor
-        return None if tensor is None else self._home.export(tensor)
+        return None if tensor is None else self._exported(tensor)
 
     @property
     def scale_format(self) -> str:
@@ -203,6 +203,9 @@ class QParams:
     @property
     def saturate(self) -> bool:
         return self._rule.saturate
+
+    def _exported(self, array: Array) -> Any:
+        return array if self._home is HOST else export_copy(self._home, array)
 
     def _mapped_scale(self, job: Job, dtype: np.dtype) -> Any:
         block = self._home.dense(self._scales.block)

@@ -1,0 +1,205 @@
+"""Views the arrays of other libraries, and gives results their type. Neither way copies.
+
+No library is imported here: whoever holds one of its arrays has imported it.
+"""
+
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbquant import _dlpack
+from nbquant._blocks import Shape
+from nbquant._device import Array, Device
+from nbquant._dtypes import UINT8, unsigned
+from nbquant.cpu._device import HOST, CpuDevice
+
+
+class Library:
+    """Any DLPack producer. Results go back through its library's `from_dlpack`, if it has one."""
+
+    def take(self, name: str, value: Any) -> tuple[Device, Array]:
+        if not hasattr(value, "__dlpack_device__"):
+            return _take_cuda(name, value)
+        kind = value.__dlpack_device__()[0]
+        if kind in _dlpack.CUDA_TYPES:
+            return _take_cuda(name, value)
+        if kind not in _dlpack.HOST_TYPES:
+            raise _unsupported(name, _dlpack.DEVICE_NAMES.get(kind, f"DLPack device {int(kind)}"))
+        try:
+            array = _dlpack.to_numpy(value)
+        except BufferError as error:
+            raise TypeError(f"{name} must be an array that DLPack can share: {error}") from None
+        return self._device_of(value), array
+
+    def take_out(self, out: Any) -> tuple[Device, Array]:
+        """Like `take`, for an array that a kernel is to write."""
+        return self.take("out", out)
+
+    def wrote(self, out: Any) -> None:
+        """Tells the library that a kernel changed one of its arrays."""
+
+    def _device_of(self, value: Any) -> Device:
+        if not hasattr(value, "__array_namespace__"):
+            package = sys.modules.get(type(value).__module__.partition(".")[0])
+            from_dlpack = getattr(package, "from_dlpack", None)
+            return CpuDevice(functools.partial(_export, from_dlpack)) if from_dlpack else HOST
+        return CpuDevice(functools.partial(_export, value.__array_namespace__().from_dlpack))
+
+
+def _export(from_dlpack: Callable[[Any], Any], array: np.ndarray) -> Any:
+    if is_small_float(array.dtype):
+        # Libraries refuse a dtype that they lack with errors of every kind.
+        try:
+            return from_dlpack(_dlpack.as_producer(array))
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            array = array.view(UINT8)
+    try:
+        return from_dlpack(_dlpack.as_producer(array))
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"the input's library cannot hold {array.dtype}: {error}") from None
+
+
+class Torch(Library):
+    """Avoids `Tensor.numpy`, after which a tensor's storage can never be resized again."""
+
+    def __init__(self) -> None:
+        torch = self._torch = sys.modules["torch"]
+        self._to_dlpack, self._from_numpy = torch.utils.dlpack.to_dlpack, torch.from_numpy
+        shared = [dtype for dtype in _dlpack.TYPE_CODES if hasattr(torch, dtype.name)]
+        #: The dtypes that cross as unsigned bits: those bits, and the other side's dtype.
+        self._imports = {
+            getattr(torch, dtype.name): (getattr(torch, unsigned(dtype).name), dtype)
+            for dtype in shared
+        }
+        self._exports = {dtype: (unsigned(dtype), getattr(torch, dtype.name)) for dtype in shared}
+        self._device = CpuDevice(self._export)
+
+    def take(self, name: str, value: Any) -> tuple[Device, Array]:
+        if value.is_neg():
+            value = value.detach().resolve_neg()
+        if not value.is_cpu:
+            if value.is_cuda and self._torch.version.hip is None:
+                return _take_cuda(name, value.detach())
+            raise _unsupported(name, "ROCm" if value.is_cuda else value.device)
+        bits, dtype = self._imports.get(value.dtype, (None, None))
+        try:
+            if not value.data_ptr() and value.numel():
+                raise BufferError("it has no memory of its own")
+            capsule = self._to_dlpack(value if bits is None else value.view(bits))
+            array = np.from_dlpack(_dlpack.Offer(capsule))  # type: ignore[arg-type]
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(
+                f"{name} must be a plain, strided tensor of numbers, not this "
+                f"{type(value).__name__} of {value.dtype} and layout {value.layout}: {error}"
+            ) from None
+        return self._device, array if dtype is None else array.view(dtype)
+
+    def take_out(self, out: Any) -> tuple[Device, Array]:
+        if out.is_neg():
+            raise ValueError("out must not be a lazily negated view")
+        if out.requires_grad and self._torch.is_grad_enabled():
+            raise ValueError("out must not require gradients, except under torch.no_grad()")
+        device, array = self.take("out", out)
+        # The quick capsule of `take` is of the old kind, which NumPy takes to be read-only.
+        return device, _dlpack.to_numpy(out.detach()) if device.is_host else array
+
+    def wrote(self, out: Any) -> None:
+        # Autograd can then refuse a backward pass that needs the old values.
+        self._torch.autograd.graph.increment_version(out)
+
+    def _export(self, array: np.ndarray) -> Any:
+        dtype = array.dtype
+        if dtype in self._exports:
+            bits, own = self._exports[dtype]
+            return self._from_numpy(array.view(bits)).view(own)
+        return self._from_numpy(array.view(UINT8) if is_small_float(dtype) else array)
+
+
+class Jax(Library):
+    def take(self, name: str, value: Any) -> tuple[Device, Array]:
+        if isinstance(value, sys.modules["jax"].core.Tracer):
+            raise TypeError(
+                f"{name} must be a concrete array, not a JAX tracer: "
+                "under jit, grad or vmap, use nbquant.jax.fake_quantize"
+            )
+        place, *others = value.devices()
+        if others:
+            raise ValueError(f"{name} must be on one device, not spread over {1 + len(others)}")
+        if place.platform == "cpu":
+            return _jax_device(place if value.committed else None), np.asarray(value)
+        if place.platform != "gpu":
+            raise _unsupported(name, place)
+        return super().take(name, value)
+
+    def take_out(self, out: Any) -> tuple[Device, Array]:
+        raise ValueError("out must be writable, not a JAX array, which is immutable")
+
+
+class _JaxHost(CpuDevice):
+    """`place` is the JAX device that results are committed to, or None."""
+
+    #: JAX copies memory that is aligned any less.
+    _ALIGNMENT = 64
+
+    def __init__(self, place: Any) -> None:
+        super().__init__()
+        self._place = place
+
+    def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        memory = np.empty(math.prod(shape) * dtype.itemsize + self._ALIGNMENT, UINT8)
+        return np.ndarray(shape, dtype, memory, -self.address(memory) % self._ALIGNMENT)
+
+    def export(self, array: np.ndarray) -> Any:
+        jax = sys.modules["jax"]
+        if array.dtype.name.startswith("float6"):
+            array = array.view(UINT8)
+        if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+            raise TypeError(f"JAX cannot hold a result of {array.dtype} without jax_enable_x64")
+        # A small result must not become a tracer if this call is made while tracing.
+        with jax.ensure_compile_time_eval():
+            if self._place is not None or jax.default_backend() == "cpu":
+                return jax.device_put(array, self._place)
+            return jax.device_put(array, jax.devices("cpu")[0])
+
+
+_jax_device = functools.cache(_JaxHost)
+
+
+def library_of(value: Any) -> Library | None:
+    """The library that `value` is an array of, or None if it is for `np.asarray` to read."""
+    if isinstance(value, np.ndarray):
+        return None
+    if is_instance(value, "torch", "Tensor"):
+        return _library(Torch)
+    if is_instance(value, "jax", "Array"):
+        return _library(Jax)
+    shares = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+    return _library(Library) if shares else None
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Tests for a class of a module that may be absent, or half imported by another thread."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+@functools.cache
+def _library(kind: type[Library]) -> Library:
+    return kind()
+
+
+def is_small_float(dtype: np.dtype) -> bool:
+    """Whether this is a float of 8 bits or fewer. A library that lacks it gets uint8 bits."""
+    return dtype.itemsize == 1 and dtype.kind not in "iub" and "float" in dtype.name
+
+
+def _take_cuda(name: str, value: Any) -> tuple[Device, Array]:
+    return importlib.import_module("nbquant.cuda._intake").take(name, value)
+
+
+def _unsupported(name: str, place: object) -> ValueError:
+    return ValueError(f"{name} must be on the CPU or a CUDA device, not on {place}")
