@@ -9,6 +9,7 @@ from nbquant._apply import (
     learnable_backward,
     quantize,
 )
+from nbquant._bytes import LAYOUTS, decode, embedding_bag, encode, pack, unpack
 from nbquant._choose import choose_qparams, fake_quantize_dynamic, minmax, quantize_dynamic
 from nbquant._formats import (
     Codebook,
@@ -49,6 +50,7 @@ from nbquant._scheme import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "LAYOUTS",
     "MXFP4",
     "MXFP6_E2M3",
     "MXFP6_E3M2",
@@ -68,7 +70,10 @@ __all__ = [
     "Scheme",
     "apply_mask",
     "choose_qparams",
+    "decode",
     "dequantize",
+    "embedding_bag",
+    "encode",
     "fake_quantize",
     "fake_quantize_backward",
     "fake_quantize_dynamic",
@@ -88,10 +93,12 @@ __all__ = [
     "learnable_backward",
     "minmax",
     "nf4",
+    "pack",
     "quantize",
     "quantize_dynamic",
     "uint2",
     "uint4",
     "uint8",
     "uint16",
+    "unpack",
 ]

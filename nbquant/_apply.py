@@ -10,8 +10,8 @@ from nbquant._arithmetic.rounding import noise_key
 from nbquant._arithmetic.statistics import IntegerExtremes
 from nbquant._arithmetic.step import as_operand
 from nbquant._arrays import Source
-from nbquant._blocks import TENSOR
-from nbquant._device import Array, Job
+from nbquant._blocks import grid_of
+from nbquant._device import Array, Device, Job
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, unsigned
 from nbquant._formats import Codebook, Float, Format
 from nbquant._qparams import QParams
@@ -38,8 +38,8 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
     is_float = isinstance(format, Float)
     source = Source("q", q, {format.dtype: 0, unsigned(format.dtype): 0} if is_float else INTEGERS)
     dtype = source.result_dtype(dtype, out)
-    if isinstance(format, Codebook):
-        check_codes("q", source, 0, len(format.values) - 1)
+    if isinstance(format, Codebook) and source.device.is_host:
+        check_codes("q", source.device, source.array, 0, len(format.values) - 1)
     y = source.result(dtype, out)
     source.array = raw_bits(source.array, format)
     _run(elementwise.Dequantize(qp._rule, COMPUTE_DTYPE[dtype]), source, qp, (y,))
@@ -142,21 +142,19 @@ def raw_bits(codes: Array, format: Format) -> Array:
     return codes.view(unsigned(codes.dtype)) if isinstance(format, Float) else codes
 
 
-def code_range(source: Source) -> tuple[int, int] | None:
-    """The extremes of integer codes, unless there are none or reading them would wait for a GPU."""
-    if not (source.device.is_host and source.array.size):
-        return None
-    job = Job(IntegerExtremes(source.array.dtype), (source.array,))
-    lo, hi = source.device.run(job, source.grid(TENSOR))
-    return int(lo[0]), int(hi[0])
+def code_range(device: Device, codes: Array) -> tuple[int, int]:
+    """The extremes of dense integer codes, which waits for a GPU. Without codes, `lo > hi`."""
+    totals = device.run(Job(IntegerExtremes(codes.dtype), (codes,)), grid_of((codes.size,)))
+    lo, hi = (int(device.download(total)[0]) for total in totals)
+    return lo, hi
 
 
-def check_codes(name: str, source: Source, lowest: int, highest: int) -> None:
-    lo, hi = code_range(source) or (lowest, highest)
-    if lo < lowest or hi > highest:
-        codes = source.array
-        index = np.unravel_index(codes.argmin() if lo < lowest else codes.argmax(), codes.shape)
+def check_codes(name: str, device: Device, codes: Array, lowest: int, highest: int) -> None:
+    lo, hi = code_range(device, codes)
+    if codes.size and (lo < lowest or hi > highest):
+        codes = device.download(codes)
+        index = tuple(np.argwhere((codes < lowest) | (codes > highest))[0].tolist())
         raise ValueError(
-            f"{name} must hold codes from {lowest} to {highest}, "
-            f"not {codes[index]} at index {tuple(map(int, index))}"
+            f"{name} must be from {lowest} to {highest}, not {codes[index]} "
+            f"at index {index[0] if len(index) == 1 else index}"
         )

@@ -8,7 +8,7 @@ import numpy as np
 from nbquant import _checks
 from nbquant._blocks import Granularity, Grid, Order, Shape, grid_of
 from nbquant._device import Array, Device, from_memory_order, is_dense
-from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64, INTEGERS, UINT8
+from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64, UINT8
 from nbquant._frameworks import is_small_float, library_of
 from nbquant.cpu._device import HOST
 
@@ -43,7 +43,7 @@ def take_typed(name: str, value: Any, dtypes: Collection[np.dtype]) -> tuple[Dev
         return device, array
     if not array.dtype.isnative and array.dtype.newbyteorder("=") in dtypes:
         return device, array.astype(array.dtype.newbyteorder("="))
-    if dtypes is INTEGERS and array.dtype.name in ("int2", "uint2", "int4", "uint4"):
+    if INT64 in dtypes and array.dtype.name in ("int2", "uint2", "int4", "uint4"):
         return device, array.astype(np.int8)
     found = type(value).__name__ if array.dtype.kind in "OUS" else array.dtype
     allowed = ", ".join(dtype.name for dtype in dtypes)
@@ -73,11 +73,12 @@ class Source:
         value: Any,
         dtypes: Collection[np.dtype] = COMPUTE_DTYPE,
         keep_order: bool = True,
+        dense: bool = True,
     ) -> None:
-        """`keep_order=False` is for kernels that need C order."""
+        """`keep_order=False` asks for C order. `dense=False` leaves any copy to the caller."""
         self.device, array = take_typed(name, value, dtypes)
         self.order: Order = None
-        if not array.flags.c_contiguous:
+        if dense and not array.flags.c_contiguous:
             if keep_order:
                 self.order = tuple(sorted(range(array.ndim), key=lambda i: -abs(array.strides[i])))
             array = self.device.dense(array, self.order)
@@ -97,12 +98,19 @@ class Source:
         check_same_device(name, device, self.device)
         if array.shape != self.array.shape:
             raise ValueError(f"{name} must have shape {self.array.shape}, not {array.shape}")
-        return self.reads(self.device.dense(array, self.order))
+        self._inputs.append(self.device.dense(array, self.order))
+        return self._inputs[-1]
 
-    def reads(self, array: Array) -> Array:
-        """Notes another dense array that the kernel reads, which `out` must not disturb."""
-        self._inputs.append(array)
-        return array
+    def vector(self, name: str, value: Any, dtypes: Collection[np.dtype]) -> Array:
+        """Another input, with one axis of any length. A list is moved to the device."""
+        device, array = take_typed(name, value, dtypes)
+        if isinstance(value, list | tuple | range):
+            device, array = self.device, self.device.upload(array)
+        check_same_device(name, device, self.device)
+        if array.ndim != 1:
+            raise ValueError(f"{name} must have one axis, not shape {array.shape}")
+        self._inputs.append(self.device.dense(array))
+        return self._inputs[-1]
 
     def result_dtype(self, dtype: Any, out: Any) -> np.dtype:
         """The dtype of real results: the one asked for, else that of `out`, else float32."""
@@ -167,4 +175,8 @@ class Source:
         gap = self.device.address(out) - self.device.address(other)
         if gap == 0 and elementwise and out.dtype.itemsize == other.dtype.itemsize:
             return False
-        return bool(-out.size * out.dtype.itemsize < gap < other.size * other.dtype.itemsize)
+        first, last = 0, other.dtype.itemsize
+        for length, stride in zip(other.shape, other.strides, strict=True):
+            first += min((length - 1) * stride, 0)
+            last += max((length - 1) * stride, 0)
+        return bool(first - out.size * out.dtype.itemsize < gap < last)

@@ -8,6 +8,8 @@ import numpy as np
 
 from nbquant._arithmetic.step import Step
 from nbquant._blocks import Grid, Order, Shape, grid_of
+from nbquant._layouts.bits import RowStep
+from nbquant._layouts.layout import Layout
 
 #: A NumPy array, or a device's array with the same `shape`, `strides`, `dtype`, `ndim`, `size`,
 #: `flags.c_contiguous`, `flags.writeable`, `transpose`, `reshape` and `view`.
@@ -25,6 +27,15 @@ class Job(NamedTuple):
     per_block: tuple[Array | None, ...] = ()
     #: Arrays of one value, 64-bit ints, or None.
     uniform: tuple[Array | int | None, ...] = ()
+
+
+class Bags(NamedTuple):
+    """The checked arguments of `embedding_bag`. The arrays are dense, with one axis."""
+
+    indices: Array
+    offsets: Array
+    weights: Array | None
+    mean: bool
 
 
 class Device(ABC):
@@ -53,6 +64,27 @@ class Device(ABC):
     def map(self, job: Job) -> None:
         """Runs a job that has no blocks."""
         self.run(job, grid_of((job.inputs[0].size,)))
+
+    @abstractmethod
+    def transcode(
+        self, step: RowStep, source: Array, destination: Array, rows: int, columns: int
+    ) -> None:
+        """Runs the step on each row. The arrays are in C order, and may be empty."""
+
+    @abstractmethod
+    def encode(
+        self, layout: Layout, x: Array, data: Array | None, blocks: int, length: int
+    ) -> int | None:
+        """Encodes consecutive blocks, or only checks them if `data` is None.
+
+        Returns the number of the first block that is not valid, if there is one.
+        """
+
+    @abstractmethod
+    def embedding_bag(
+        self, layout: Layout, data: Array, bags: Bags, y: Array, length: int, blocks_per_row: int
+    ) -> None:
+        """Sums with `layout.accumulate`, in order from 0. A mean multiplies by `1 / count`."""
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: np.dtype) -> Array:

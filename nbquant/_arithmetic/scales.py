@@ -13,7 +13,7 @@ from nbquant._arithmetic.step import Site, Step, Total, from_operand
 from nbquant._dtypes import E8M0, FLOAT32, INT64
 from nbquant._formats import Float, Format, Int, as_format
 from nbquant._lanes import Lanes, clamp, constant, isfinite, maximum, minimum, rint, static, where
-from nbquant._lanes.halves import NARROW, WIDEN
+from nbquant._lanes.halves import NARROW, round_to
 
 MAPPINGS = ("affine", "symmetric", "float")
 SCALE_RULES = ("floor", "ceil", "even", "rceil")
@@ -107,7 +107,7 @@ class Choose(Step):
         if self.scale_format == FLOAT32:
             return scale
         if self.scale_format in NARROW:
-            return WIDEN[self.scale_format](NARROW[self.scale_format](scale))
+            return round_to(self.scale_format, scale)
         return _scale_codes(self.scale_format).round(scale, "nearest_even", None).level
 
     def _power_of_two(self, half_range: Lanes, ideal: Lanes, tensor_scale: Lanes | None) -> Lanes:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from nbquant._dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT16, UINT32
@@ -55,3 +56,8 @@ def _shift_to_nearest_even(bits: Lanes, shift: int) -> Lanes:
 
 WIDEN = {FLOAT16: widen_float16, BFLOAT16: widen_bfloat16}
 NARROW = {FLOAT16: narrow_float16, BFLOAT16: narrow_bfloat16}
+
+
+def round_to(dtype: np.dtype, x: Lanes) -> Lanes:
+    """The nearest float16 or bfloat16, as a float32."""
+    return WIDEN[dtype](NARROW[dtype](x))

@@ -7,11 +7,14 @@ import numpy as np
 
 from nbquant._arithmetic.step import Step, Tally, Total
 from nbquant._blocks import Grid, Shape, grid_of
-from nbquant._device import Device, Job
+from nbquant._device import Bags, Device, Job
 from nbquant._dtypes import FLOAT64
+from nbquant._layouts.bits import RowStep
+from nbquant._layouts.layout import Layout
+from nbquant.cpu import _codec
 from nbquant.cpu._compiler import Stage, bind
 from nbquant.cpu._launch import launch
-from nbquant.cpu._plan import Plan, even_share, plan
+from nbquant.cpu._plan import TASK_SIZE, Plan, even_share, plan
 from nbquant.cpu._sweep import across_blocks, along_blocks
 from nbquant.cpu._target import WIDTH
 
@@ -67,6 +70,42 @@ class CpuDevice(Device):
             _stage(Job(choose, statistics, chosen, uniform=job.uniform[:1]), by_block),
             _stage(job, layout),
         )
+
+    def transcode(
+        self, step: RowStep, source: np.ndarray, destination: np.ndarray, rows: int, columns: int
+    ) -> None:
+        if rows and columns:
+            rows_per_task, pieces = max(TASK_SIZE // columns, 1), -(-columns // TASK_SIZE)
+            share = (rows, columns, rows_per_task, TASK_SIZE, pieces)
+            stage = bind(_codec.transcode, step, share, source, destination)
+            launch(-(-rows // rows_per_task) * pieces, rows * columns, stage)
+
+    def encode(
+        self, layout: Layout, x: np.ndarray, data: np.ndarray | None, blocks: int, length: int
+    ) -> int | None:
+        blocks_per_task = max(TASK_SIZE // max(length, 1), 1)
+        # A batch is read twice, so it should stay in the first-level cache.
+        batch_size = min(max(blocks_per_task // 4, 1), WIDTH)
+        bad = np.full(-(-blocks // blocks_per_task), blocks)
+        share = (blocks, length, blocks_per_task, batch_size)
+        launch(bad.size, x.size, bind(_codec.encode, layout, layout.statistic, share, x, data, bad))
+        first = int(bad.min(initial=blocks))
+        return None if first == blocks else first
+
+    def embedding_bag(
+        self,
+        layout: Layout,
+        data: np.ndarray,
+        bags: Bags,
+        y: np.ndarray,
+        length: int,
+        blocks_per_row: int,
+    ) -> None:
+        work = y.size + bags.indices.size * y.shape[1]
+        bags_per_task = max(len(y) * TASK_SIZE // work, 1)
+        share = (bags_per_task, length, blocks_per_row, data.shape[1], int(bags.mean))
+        stage = bind(_codec.embedding_bag, layout, share, data, bags[:3], y)
+        launch(-(-len(y) // bags_per_task), work, stage)
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)

@@ -8,16 +8,15 @@ from typing import Any
 
 from nbquant._arithmetic.step import Site, Step, Tally, locate_row
 from nbquant._dtypes import INT32, INT64, UINT64
-from nbquant._lanes import (
-    Buffer,
-    Lanes,
-    concatenate,
-    constant,
-    iota,
-    minimum,
-    scratch,
-    traced,
-    where,
+from nbquant._lanes import Buffer, Lanes, constant, iota, minimum, traced, where
+from nbquant.cpu._partials import (
+    accumulate,
+    active,
+    fold_rows,
+    folded_totals,
+    identities,
+    staging,
+    store_all,
 )
 from nbquant.cpu._target import WIDTH
 
@@ -37,7 +36,7 @@ def along_blocks(
     for total in range(first, last, WIDTH):
         _reset(step, totals, total, min(last - total, WIDTH))
     columns, length, _, index_stride = axes[-1]
-    shared, staged = _load_params(uniform, 0), _staging(step)
+    shared, staged = _load_params(uniform, 0), staging(step)
     row, column = divmod(at, columns)
     while at < stop:
         block, index = locate_row(axes, row)
@@ -54,13 +53,13 @@ def along_blocks(
                 end = min(block_stop, row_stop)
                 params = _load_params(per_block, block + batch)
                 place = (params, shared, origin, index_stride, block + batch)
-                partial = _identities(step)
+                partial = identities(step)
                 while at + WIDTH <= end:
                     partial = _visit(step, memory, totals, place, at, None, partial)
                     at += WIDTH
                 if at < end:
                     partial = _visit(step, memory, totals, place, at, end - at, partial)
-                _store_all(staged, batch * WIDTH, None, partial)
+                store_all(staged, batch * WIDTH, None, partial)
                 at = end
                 block_stop += length
                 batch += 1
@@ -123,34 +122,9 @@ def _claim(share: Any, task: Lanes, totals: Any) -> tuple[Any, ...]:
 
 
 @traced
-def _identities(step: Step) -> tuple[Lanes, ...]:
-    return tuple(constant([total.identity] * WIDTH, total.dtype) for total in _folded(step))
-
-
-def _folded(step: Step) -> tuple[Any, ...]:
-    """The totals that are kept in registers: all but a tally's bins."""
-    return () if isinstance(step, Tally) else step.totals
-
-
-@traced
 def _reset(step: Step, totals: Any, at: Lanes, count: Lanes) -> None:
     for total, buffer in zip(step.totals, totals, strict=True):
         buffer.store(at, constant([total.identity] * WIDTH, total.dtype), count)
-
-
-@traced
-def _staging(step: Step) -> tuple[Buffer, ...]:
-    buffers = tuple(scratch(total.dtype, WIDTH * WIDTH) for total in _folded(step))
-    for buffer in buffers:
-        # A short batch folds rows that it never filled, and those must not be undefined.
-        buffer.store(0, constant([0] * WIDTH * WIDTH, buffer.dtype))
-    return buffers
-
-
-@traced
-def _store_all(buffers: Any, at: Lanes, count: Lanes | None, values: Any) -> None:
-    for buffer, value in zip(buffers, values, strict=True):
-        buffer.store(at, value.broadcast(WIDTH), count)
 
 
 @traced
@@ -169,16 +143,12 @@ def _visit(
     values = (buffer.load(at, WIDTH, count) for buffer in inputs)
     results = step.apply(Site((*params, *shared), index), *values)
 
-    def active(term: Lanes, otherwise: float) -> Lanes:
-        return term if count is None else where(iota(WIDTH) < count.to(INT32), term, otherwise)
-
     if isinstance(step, Tally):
         for bin, weight in results:
-            _scatter_add(totals[0], block * step.bins + bin.to(INT64), active(weight, 0))
+            _scatter_add(totals[0], block * step.bins + bin.to(INT64), active(weight, count, 0))
         return ()
-    _store_all.py_func(outputs, at, count, results[: len(outputs)])
-    terms = zip(step.totals, partial, results[len(outputs) :], strict=True)
-    return tuple(total.combine(active(term, total.identity), old) for total, old, term in terms)
+    store_all.py_func(outputs, at, count, results[: len(outputs)])
+    return accumulate(step, partial, results[len(outputs) :], count)
 
 
 def _scatter_add(counts: Buffer, index: Lanes, weight: Lanes) -> None:
@@ -213,28 +183,15 @@ def _visit_across(step: Step, memory: Any, totals: Any, place: Any, at: Lanes, c
         return param.load(block, WIDTH, minimum(param.length - block, WIDTH)).take(lanes)
 
     params = tuple(None if param is None else load(param) for param in per_block)
-    folded = totals if _folded(step) else ()
+    folded = totals if folded_totals(step) else ()
     partial = tuple(total.load(block, WIDTH, count) for total in folded)
     place = (params, shared, origin, index_stride, block + lanes.to(INT64))
     partial = _visit.py_func(step, memory, totals, place, at, count, partial)
-    _store_all.py_func(folded, block, count, partial)
+    store_all.py_func(folded, block, count, partial)
 
 
 @traced
 def _fold_into(step: Step, totals: Any, block: Lanes, count: Lanes, staged: Any) -> None:
-    for total, buffer, rows in zip(_folded(step), totals, staged, strict=False):
-        folded = fold_rows(total.combine, rows)
+    for total, buffer, rows in zip(folded_totals(step), totals, staged, strict=False):
+        folded = fold_rows(total, rows)
         buffer.store(block, total.combine(buffer.load(block, WIDTH, count), folded), count)
-
-
-def fold_rows(combine: Any, rows: Buffer) -> Lanes:
-    """Lane `i` of the result combines the lanes of row `i` of a square.
-
-    Each round halves the lanes per row and packs two vectors into one, which takes far fewer
-    shuffles than folding each row alone.
-    """
-    vectors = [rows.load(row * WIDTH, WIDTH) for row in range(WIDTH)]
-    while len(vectors) > 1:
-        pairs = [concatenate(a, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
-        vectors = [combine(pair[0::2], pair[1::2]) for pair in pairs]
-    return vectors[0]

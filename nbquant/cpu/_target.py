@@ -8,7 +8,8 @@ from numba import config
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 
-from nbquant._lanes import Emitter, register_emitter
+from nbquant._lanes import Buffer, Emitter, Lanes, current_emitter, register_emitter, traced
+from nbquant._lanes.emitter import I32
 
 #: The features that Numba compiles for, which `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can narrow.
 FEATURES = frozenset(
@@ -48,5 +49,17 @@ class CpuEmitter(Emitter):
 
 
 _32_BIT_TYPES = (ir.FloatType(), ir.IntType(32))
+
+
+@traced
+def prefetch(buffer: Buffer, index: Lanes) -> None:
+    """Asks for the cache line of `buffer[index]`, which need not exist."""
+    emitter = current_emitter()
+    address = emitter.builder.bitcast(buffer.address(index), cgutils.voidptr_t)
+    for_reading, keep_in_all_levels, is_data = I32(0), I32(3), I32(1)
+    emitter.call(
+        "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep_in_all_levels, is_data
+    )
+
 
 register_emitter(_ARCHITECTURE, CpuEmitter)
