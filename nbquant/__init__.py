@@ -35,6 +35,7 @@ from nbquant._formats import (
 )
 from nbquant._observers import HistogramObserver, MinMaxObserver, MovingAverageObserver
 from nbquant._qparams import QParams, Quantized
+from nbquant._saving import load, save
 from nbquant._scheme import (
     MXFP4,
     MXFP6_E2M3,
@@ -91,11 +92,13 @@ __all__ = [
     "int16",
     "int32",
     "learnable_backward",
+    "load",
     "minmax",
     "nf4",
     "pack",
     "quantize",
     "quantize_dynamic",
+    "save",
     "uint2",
     "uint4",
     "uint8",

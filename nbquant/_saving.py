@@ -1,0 +1,107 @@
+"""`save` and `load`: how each kind of value is described in a file's manifest."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbquant import _checks
+from nbquant._archive import Reader, Writer, reading
+from nbquant._arrays import take
+from nbquant._formats import Codebook, Float, Format, Int
+from nbquant._observers import HistogramObserver, MinMaxObserver, MovingAverageObserver, Observer
+from nbquant._qparams import QParams, Quantized
+from nbquant._scheme import Scheme
+
+_OBSERVERS: dict[str, type[Observer]] = {
+    kind.__name__: kind for kind in (MinMaxObserver, MovingAverageObserver, HistogramObserver)
+}
+
+
+def save(path: str | os.PathLike[str], values: Mapping[str, Any]) -> None:
+    """Writes named `QParams`, `Quantized`, observers, schemes and arrays to a safetensors file.
+
+    The file is replaced in one step, so a failure leaves the old one as it was.
+    """
+    path = _checked_path(path)
+    _checks.instance("values", values, Mapping)  # type: ignore[type-abstract]
+    writer = Writer()
+    manifest = {
+        name: _describe(writer, _checks.instance("each name in values", name, str), value)
+        for name, value in values.items()
+    }
+    writer.write(path, manifest)
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads what `save` wrote, with every array as a NumPy array. No code in the file is run.
+
+    A file that is damaged, or in a newer format, raises `ValueError`.
+    """
+    with reading(_checked_path(path)) as reader:
+        return {name: _rebuild(reader, entry) for name, entry in reader.manifest().items()}
+
+
+def _checked_path(path: Any) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"path must be a string or a path, not {type(path).__name__}")
+    return Path(os.fsdecode(path))
+
+
+def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
+    def parts(**values: Any) -> dict[str, Any]:
+        present = ((key, part) for key, part in values.items() if part is not None)
+        return {key: _describe(writer, f"{name}.{key}", part) for key, part in present}
+
+    kind = type(value).__name__
+    if isinstance(value, Quantized):
+        qparams = _checks.instance(f"the qparams of {name!r}", value.qparams, QParams)
+        return {"type": "Quantized", "parts": parts(codes=value.codes, qparams=qparams)}
+    if isinstance(value, QParams):
+        (format, stored_scale, zero_point), options = value._state()
+        arrays = parts(
+            stored_scale=stored_scale,
+            zero_point=np.asarray(zero_point),
+            tensor_scale=options.pop("tensor_scale"),
+        )
+        return {"type": "QParams", "format": _fields(format), "options": options, "parts": arrays}
+    if isinstance(value, Scheme):
+        options = value.__getstate__()
+        return {"type": "Scheme", "format": _fields(options.pop("format")), "options": options}
+    if type(value) in _OBSERVERS.values():
+        state = parts(scheme=value.scheme, **value.state_dict())
+        return {"type": kind, "options": value._options(), "parts": state}
+    device, array = take(repr(name), value)
+    if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
+        raise TypeError(
+            f"{name!r} must be a QParams, Quantized, Scheme, built-in observer or array, not {kind}"
+        )
+    return {"type": "array", **writer.add(name, device.download(array))}
+
+
+def _rebuild(reader: Reader, entry: dict[str, Any]) -> Any:
+    kind, options = entry["type"], entry.get("options", {})
+    parts = {key: _rebuild(reader, part) for key, part in entry.get("parts", {}).items()}
+    if kind == "array":
+        return reader.array(entry)
+    if kind == "Quantized":
+        return Quantized(**parts)
+    if kind == "QParams":
+        return QParams.from_stored(_format(**entry["format"]), **parts, **options)
+    if kind == "Scheme":
+        return Scheme(_format(**entry["format"]), **options)
+    observer = _OBSERVERS[_checks.choice("an observer's type", kind, _OBSERVERS)]
+    return observer(parts.pop("scheme"), **options).load_state_dict(parts)
+
+
+def _fields(format: Format) -> dict[str, Any]:
+    return {"type": type(format).__name__, **dataclasses.asdict(format)}
+
+
+def _format(type: str, **fields: Any) -> Format:
+    if _checks.choice("a format's type", type, ("Int", "Float", "Codebook")) == "Int":
+        return Int.between(fields["min"], fields["max"])
+    return Float(**fields) if type == "Float" else Codebook(**fields)
