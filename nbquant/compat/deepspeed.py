@@ -1,0 +1,96 @@
+"""DeepSpeed's fake quantizer for groups."""
+
+from typing import Any
+
+import numpy as np
+
+from nbquant import _checks
+from nbquant._arithmetic.codes import IntCodes
+from nbquant._arithmetic.rounding import noise_key, uniform_noise
+from nbquant._arithmetic.statistics import Extremes, LargestMagnitude, to_float
+from nbquant._arithmetic.step import Site, Step
+from nbquant._arrays import Source, take
+from nbquant._blocks import Granularity, grid_of
+from nbquant._device import Job
+from nbquant._dtypes import FLOAT64
+from nbquant._formats import Int
+from nbquant._lanes import Lanes, isnan, static, where
+
+__all__ = ["ds_quantize"]
+
+#: DeepSpeed widens each range by 1e-5. Everything here is halved, so that no range overflows.
+_HALF_MARGIN = 0.5e-5
+
+
+def ds_quantize(
+    x: Any,
+    groups: int,
+    bits: int,
+    *,
+    asymmetric: bool = False,
+    stochastic: bool = False,
+    seed: int | None = None,
+) -> Any:
+    """Rounds each of `groups` equal slices of `x`, in C order, to `2**bits` levels, in place.
+
+    Returns `x`. A group's range comes from its finite values; infinities saturate and NaN stays.
+    """
+    if not hasattr(x, "shape") or isinstance(x, np.generic):
+        raise TypeError(f"x must be an array, to be changed in place, not {type(x).__name__}")
+    if not take("x", x)[1].flags.writeable:
+        raise ValueError("x must be writable, to be changed in place, not read-only or immutable")
+    source = Source("x", x, keep_order=False)
+    groups, size = _checks.integer("groups", groups, 1), source.array.size
+    if size % groups:
+        raise ValueError(f"groups must divide the {size} elements of x, not be {groups}")
+    asymmetric = _checks.flag("asymmetric", asymmetric)
+    stochastic = _checks.flag("stochastic", stochastic)
+    format, key = Int(bits, signed=not asymmetric), noise_key(seed)
+    y = source.result(source.array.dtype, x)
+    if size:
+        device, dtype = source.device, source.compute_dtype
+        statistic = Extremes(dtype) if asymmetric else LargestMagnitude(dtype)
+        per_group = tuple(device.empty((groups,), dtype) for _ in statistic.totals)
+        job = Job(_Round(format, stochastic), (source.array,), (y,), per_group, (None, key))
+        grid = grid_of((groups, size // groups), Granularity(axis=0), None, stochastic)
+        device.run_dynamic(statistic, _Choose(format), job, grid)
+    return source.deliver(y, x)
+
+
+@static
+class _Choose(Step):
+    """A signed format's steps per unit, or half of an unsigned one's step and of its minimum."""
+
+    format: Int
+
+    def apply(self, site: Site, *keys: Lanes) -> tuple[Lanes, ...]:
+        lo, hi, levels = to_float(keys[0]), to_float(keys[-1]), 2**self.format.bits
+        if self.format.signed:
+            return (levels / 2 / (hi.to(FLOAT64) + _HALF_MARGIN),)
+        half_lo, half_hi = (where(lo <= hi, end * 0.5, 0.0) for end in (lo, hi))
+        return (half_hi - half_lo + _HALF_MARGIN) / levels, half_lo
+
+
+@static
+class _Round(Step):
+    format: Int
+    stochastic: bool
+
+    @property
+    def indexed(self) -> bool:
+        return self.stochastic
+
+    def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
+        def rounded(steps: Lanes, nearest: str) -> Lanes:
+            noise = uniform_noise(site.params[-1], site.position, x.dtype)
+            rounding = "stochastic" if self.stochastic else nearest
+            return IntCodes(self.format).round(steps, rounding, noise).level.to(x.dtype)
+
+        if self.format.signed:
+            per_unit = site.params[0]
+            y = rounded(x * per_unit, "nearest_even") * (1.0 / per_unit)
+        else:
+            half_step, half_lo = site.params[:2]
+            level = rounded((x * 0.5 - half_lo) * (1.0 / half_step), "nearest_away")
+            y = (level * half_step + half_lo) * 2.0
+        return (where(isnan(x), x, y),)

@@ -1,0 +1,161 @@
+"""PyTorch's quantization operators, with its arguments and, on finite input, its bits.
+
+They take any array, and never import torch. Where PyTorch wraps around or loses a NaN, they follow
+nbquant's rules: out of range saturates by sign, and fake quantization keeps NaN.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from nbquant import _checks
+from nbquant._apply import _run, fake_quantize_backward, quantize
+from nbquant._arithmetic.codes import IntCodes
+from nbquant._arithmetic.elementwise import RuleStep
+from nbquant._arithmetic.step import Site
+from nbquant._arrays import Source
+from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64
+from nbquant._formats import Int, int8, int32, uint2, uint4, uint8
+from nbquant._lanes import Lanes, fma, isnan, static, where
+from nbquant._qparams import QParams, Quantized
+
+__all__ = [
+    "fake_quantize_per_channel_affine",
+    "fake_quantize_per_tensor_affine",
+    "fake_quantize_per_tensor_affine_backward",
+    "fake_quantize_per_tensor_affine_forward",
+    "quantize_per_channel",
+    "quantize_per_tensor",
+]
+
+_FORMATS = {"quint8": uint8, "qint8": int8, "qint32": int32, "quint4x2": uint4, "quint2x4": uint2}
+_FORMATS |= {format.name: format for format in _FORMATS.values()}
+_PER_TENSOR_ARITHMETIC = {8: "reciprocal_fma", 32: "reciprocal_add"}
+
+
+def quantize_per_tensor(input: Any, scale: Any, zero_point: Any, dtype: Any) -> Quantized:
+    """`dtype` is one of PyTorch's quantized dtypes, its name, or the format or dtype of its codes.
+
+    `quint4x2` and `quint2x4` give one code per element: `nbquant.pack` packs them.
+    """
+    format = _format(dtype)
+    qp = _per_tensor(
+        format, scale, zero_point, _PER_TENSOR_ARITHMETIC.get(format.bits, "reciprocal")
+    )
+    return Quantized(quantize(input, qp), qp)
+
+
+def quantize_per_channel(
+    input: Any, scales: Any, zero_points: Any, axis: int, dtype: Any
+) -> Quantized:
+    """Like `quantize_per_tensor`, with a scale and an integer or float zero point per channel."""
+    axis = _checks.integer("axis", axis)
+    qp = QParams(_format(dtype), scales, zero_points, axis=axis, arithmetic="reciprocal_add")
+    return Quantized(quantize(input, qp), qp)
+
+
+def fake_quantize_per_tensor_affine(
+    input: Any, scale: Any, zero_point: Any, quant_min: int, quant_max: int
+) -> Any:
+    """Rounds to the codes from `quant_min` to `quant_max`, and back. It records no gradient."""
+    qp = _per_tensor(_between(quant_min, quant_max), scale, zero_point)
+    return _fake_quantize(Source("input", input), qp, FLOAT32)
+
+
+def fake_quantize_per_channel_affine(
+    input: Any, scale: Any, zero_point: Any, axis: int, quant_min: int, quant_max: int
+) -> Any:
+    """Like `fake_quantize_per_tensor_affine`. The zero points may be integers or floats."""
+    source, axis = Source("input", input), _checks.integer("axis", axis)
+    format = _between(quant_min, quant_max)
+    qp = QParams(format, scale, zero_point, axis=axis, arithmetic="reciprocal")
+    return _fake_quantize(source, qp, source.compute_dtype)
+
+
+def fake_quantize_per_tensor_affine_forward(
+    X: Any, scale: Any, zero_point: Any, num_bits: int = 8, quant_delay: int = 0, iter: int = 0
+) -> Any:
+    """The operator of 2019, on unsigned codes. Up to `iter == quant_delay > 0` it copies `X`."""
+    source, qp = Source("X", X), _unsigned(num_bits, scale, zero_point)
+    if _is_delayed(quant_delay, iter):
+        return _copy(source, source.array)
+    return _fake_quantize(source, qp, source.compute_dtype)
+
+
+def fake_quantize_per_tensor_affine_backward(
+    X: Any,
+    dY: Any,
+    scale: Any,
+    zero_point: Any,
+    num_bits: int = 8,
+    quant_delay: int = 0,
+    iter: int = 0,
+) -> Any:
+    """`dY` where the forward operator did not clamp, and 0 elsewhere."""
+    qp = _unsigned(num_bits, scale, zero_point)
+    if _is_delayed(quant_delay, iter):
+        source = Source("X", X)
+        return _copy(source, source.companion("dY", dY, COMPUTE_DTYPE))
+    return fake_quantize_backward(dY, X, qp)
+
+
+@static
+class _FakeQuantize(RuleStep):
+    """Like the core's, but for the precision in which PyTorch takes each step."""
+
+    #: The dtype in which a code is scaled back, unless its zero point is a float.
+    product: np.dtype
+
+    def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
+        (scale, zero), format, product = site.params[:2], self.rule.format, self.product
+        assert isinstance(format, Int)
+        reciprocal = (1.0 / scale).to(x.dtype)
+        if zero is None or zero.dtype.kind != "f":
+            steps, offset = x * reciprocal, zero
+        else:
+            steps, offset, product = fma(x, reciprocal, zero.to(x.dtype)).to(FLOAT32), None, FLOAT64
+        level = IntCodes(format).round(steps, "nearest_even", None, offset).level
+        level = level.to(np.promote_types(level.dtype, product))
+        centered = level if zero is None else level - zero.to(level.dtype)
+        y = centered.to(product) * scale.to(product)
+        return (where(isnan(x), x, y.to(x.dtype)),)
+
+
+def _fake_quantize(source: Source, qp: QParams, product: np.dtype) -> Any:
+    y = source.result(source.array.dtype)
+    _run(_FakeQuantize(qp._rule, product), source, qp, (y,))
+    return source.deliver(y)
+
+
+def _copy(source: Source, array: Any) -> Any:
+    result = source.result(array.dtype)
+    source.device.copy(result, array)
+    return source.deliver(result)
+
+
+def _format(dtype: Any) -> Int:
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
+    return _FORMATS[_checks.choice("dtype", name.lower().removeprefix("torch."), _FORMATS)]
+
+
+def _between(quant_min: Any, quant_max: Any) -> Int:
+    lowest = _checks.integer("quant_min", quant_min)
+    return Int.between(lowest, _checks.integer("quant_max", quant_max, lowest + 1))
+
+
+def _unsigned(num_bits: Any, scale: Any, zero_point: Any) -> QParams:
+    format = Int(_checks.integer("num_bits", num_bits, 1, 32), signed=False)
+    return _per_tensor(format, scale, zero_point)
+
+
+def _per_tensor(
+    format: Int, scale: Any, zero_point: Any, arithmetic: str = "reciprocal"
+) -> QParams:
+    # PyTorch's observers give tensors of shape (1,).
+    numbers = (x[0] if getattr(x, "shape", None) == (1,) else x for x in (scale, zero_point))
+    return QParams(format, *numbers, arithmetic=arithmetic)
+
+
+def _is_delayed(quant_delay: Any, iter: Any) -> bool:
+    delay = _checks.integer("quant_delay", quant_delay, 0)
+    return delay > 0 and _checks.integer("iter", iter, 0) <= delay
