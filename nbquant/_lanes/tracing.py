@@ -75,7 +75,8 @@ def element_type(dtype: np.dtype) -> Any:
     """Numba's type for the elements of an array. Float codes such as float8 are raw bits."""
     if dtype in _RECORDS:
         return from_dtype(_RECORDS[dtype])
-    return from_dtype(dtype if dtype.isbuiltin == 1 else unsigned(dtype))
+    # Not `isbuiltin`, which is 0 for a float32 that was unpickled or byte-swapped.
+    return from_dtype(dtype if dtype.type.__module__ == "numpy" else unsigned(dtype))
 
 
 def traced(function: Callable[..., Any]) -> Any:
