@@ -9,7 +9,7 @@ from nbquant._arithmetic import elementwise
 from nbquant._arithmetic.rounding import noise_key
 from nbquant._arithmetic.statistics import IntegerExtremes
 from nbquant._arithmetic.step import as_operand
-from nbquant._arrays import Source
+from nbquant._arrays import Source, lazy_version
 from nbquant._blocks import grid_of
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, unsigned
@@ -23,6 +23,8 @@ def quantize(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -
     Out of range saturates by sign. NaN stays NaN if the format has it, else gets the lowest code.
     `seed` fixes stochastic rounding, here and in every function that takes one.
     """
+    if lazy := lazy_version(x):
+        return lazy.quantize(x, qp, seed, out)
     source, step = Source("x", x), elementwise.Quantize(_checked(qp)._rule)
     codes = source.result(qp.format.dtype, out)
     _run(step, source, qp, (raw_bits(codes, qp.format),), seed)
@@ -34,6 +36,8 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
 
     Integer and codebook codes may have any integer dtype, and float codes may be unsigned bits.
     """
+    if lazy := lazy_version(q):
+        return lazy.dequantize(q, qp, dtype, out)
     format = _checked(qp).format
     is_float = isinstance(format, Float)
     source = Source("q", q, {format.dtype: 0, unsigned(format.dtype): 0} if is_float else INTEGERS)
@@ -53,6 +57,8 @@ def fake_quantize(
 
     With `return_mask`, also returns `gradient_mask(x, qp)` from the same pass.
     """
+    if lazy := lazy_version(x):
+        return lazy.fake_quantize(x, qp, return_mask, seed, out)
     source = Source("x", x)
     step = elementwise.FakeQuantize(_checked(qp)._rule, _checks.flag("return_mask", return_mask))
     y = source.result(source.array.dtype, out)
@@ -66,6 +72,8 @@ def fake_quantize(
 
 def gradient_mask(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -> Any:
     """True where the clamp changed nothing, and False for NaN."""
+    if lazy := lazy_version(x):
+        return lazy.gradient_mask(x, qp, seed, out)
     source, step = Source("x", x), elementwise.GradientMask(_checked(qp)._rule)
     mask = source.result(BOOL, out)
     _run(step, source, qp, (mask,), seed)

@@ -1,5 +1,6 @@
 """Turns whatever a caller passes into arrays that kernels can use, and results back."""
 
+import importlib
 from collections.abc import Collection
 from typing import Any
 
@@ -9,7 +10,7 @@ from nbquant import _checks
 from nbquant._blocks import Granularity, Grid, Order, Shape, grid_of
 from nbquant._device import Array, Device, from_memory_order, is_dense
 from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64, UINT8
-from nbquant._frameworks import is_small_float, library_of
+from nbquant._frameworks import is_instance, is_small_float, library_of
 from nbquant.cpu._device import HOST
 
 
@@ -26,6 +27,8 @@ def take(name: str, value: Any, list_dtype: np.dtype | None = None) -> tuple[Dev
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{name} must not be a masked array: fill it first")
         return HOST, np.asarray(value)
+    if lazy_version(value):
+        raise TypeError(f"{name} must be in memory here, not a Dask array: compute it first")
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -34,6 +37,13 @@ def take(name: str, value: Any, list_dtype: np.dtype | None = None) -> tuple[Dev
     if is_python and list_dtype is not None and (array.dtype.kind in "iu" or array.size == 0):
         array = array.astype(list_dtype)
     return HOST, array
+
+
+def lazy_version(value: Any) -> Any:
+    """The module that works on `value` chunk by chunk if it is a Dask array, else None."""
+    if type(value) is not np.ndarray and is_instance(value, "dask.array", "Array"):
+        return importlib.import_module("nbquant._dask")
+    return None
 
 
 def take_typed(name: str, value: Any, dtypes: Collection[np.dtype]) -> tuple[Device, Array]:

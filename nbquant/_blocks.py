@@ -75,9 +75,16 @@ class Grid(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def grid_of(
-    shape: Shape, granularity: Granularity = TENSOR, order: Order = None, indexed: bool = False
+    shape: Shape,
+    granularity: Granularity = TENSOR,
+    order: Order = None,
+    indexed: bool = False,
+    whole: Shape = (),
 ) -> Grid:
-    """`indexed` keeps what is needed to find each element's index, whatever the memory order."""
+    """`indexed` keeps what is needed to find each element's index, whatever the memory order.
+
+    If the array is a chunk of a larger one, indices move as they do in the `whole` shape.
+    """
     lengths = granularity.lengths(shape)
     counts = tuple(1 if b is None else -(-n // b) for n, b in zip(shape, lengths, strict=True))
     scale_shape = counts
@@ -89,7 +96,7 @@ def grid_of(
     for i in reversed(order or range(len(shape))):
         if shape[i] > 1:
             block = min(lengths[i] or shape[i], shape[i])
-            axis = Axis(shape[i], block, blocks, indexed * math.prod(shape[i + 1 :]))
+            axis = Axis(shape[i], block, blocks, indexed * math.prod((whole or shape)[i + 1 :]))
             merged = _merged(axis, axes[0]) if axes else None
             axes[:1] = [merged] if merged else [axis, *axes[:1]]
         blocks *= counts[i]

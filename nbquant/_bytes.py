@@ -8,7 +8,7 @@ import numpy as np
 
 from nbquant import _checks
 from nbquant._apply import check_codes, code_range
-from nbquant._arrays import Source
+from nbquant._arrays import Source, lazy_version
 from nbquant._device import Array, Bags, Device
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE, FLOAT32, INT8, INT64, INTEGERS, UINT8
 from nbquant._formats import NAMED, Float
@@ -68,6 +68,8 @@ def encode(x: Any, layout: str, *, out: Any = None) -> Any:
     A value that is not finite, or a scale that the layout cannot hold, raises an error that names
     the row. To leave `out` untouched in that case, the input is read twice when `out` is given.
     """
+    if lazy := lazy_version(x):
+        return lazy.map_rows(encode, "x", x, out, layout=layout)
     codec = _layout(layout)
     source = Source("x", x, keep_order=False, dense=False)
     *rows, width = _rows_and_width("x", source.array)
@@ -95,6 +97,8 @@ def decode(
 
     `count` is the length of their last axis. It is needed to drop the padding of an odd width.
     """
+    if lazy := lazy_version(data):
+        return lazy.map_rows(decode, "data", data, out, layout=layout, count=count, dtype=dtype)
     codec = _layout(layout)
     source = Source("data", data, (UINT8,), keep_order=False)
     *rows, size = _rows_and_width("data", source.array)

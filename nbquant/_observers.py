@@ -13,7 +13,7 @@ from nbquant import _checks
 from nbquant._arithmetic.scales import middle
 from nbquant._arithmetic.statistics import HISTOGRAM_UNIT, Add, Extremes, Histogram, Observe, Rebin
 from nbquant._arithmetic.step import as_operand
-from nbquant._arrays import Source, check_same_device, take
+from nbquant._arrays import Source, check_same_device, export_copy, lazy_version, take
 from nbquant._blocks import Granularity, Grid, Shape, grid_of
 from nbquant._choose import qparams_of, scales_from_range
 from nbquant._device import Array, Device, Job
@@ -62,29 +62,35 @@ class Observer:
 
         On the CPU they also cause a warning. On a GPU that would wait for the device.
         """
+        lazy = lazy_version(x)
+        device, state, skipped = lazy.observed(self, x) if lazy else self._observed(x)
+        if skipped:
+            message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self._device, self._state = device, state
+        return self
+
+    def _observed(self, x: Any) -> tuple[Device, _State | None, int]:
+        """The device and the state after a batch, and how many of its values to warn of."""
         source = Source("x", x)
         device, grid = source.device, source.grid(self._scheme._granularity)
         if not grid.size:
-            return self
+            return self._device, self._state, 0
         state = self._state_for(device, grid.scale_shape, "x")
         totals = device.run(Job(Extremes(source.compute_dtype, True, True), (source.array,)), grid)
         batch = _State(*(device.dense(source.per_block(total, grid)) for total in totals))
         updated = self._after_batch(state, self._observe(device, state, batch), source, grid)
-        if device.is_host and (skipped := int(batch.nonfinite.sum())):
-            message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self._device, self._state = device, updated
-        return self
+        return device, updated, int(batch.nonfinite.sum()) if device.is_host else 0
 
     @property
     def min(self) -> Any:
         """The low end of each block's range: +inf until it has seen a finite value."""
-        return self._exported(self._current().min)
+        return export_copy(self._device, self._current().min)
 
     @property
     def max(self) -> Any:
         """The high end of each block's range: -inf until it has seen a finite value."""
-        return self._exported(self._current().max)
+        return export_copy(self._device, self._current().max)
 
     @property
     def nonfinite(self) -> int:
@@ -141,11 +147,6 @@ class Observer:
 
     def _current(self) -> _State:
         return self._state or self._empty_state(())
-
-    def _exported(self, array: Array) -> Any:
-        result = self._device.empty(array.shape, array.dtype)
-        self._device.copy(result, array)
-        return self._device.export(result)
 
     def _state_for(self, device: Device, shape: Shape, name: str) -> _State:
         """The state, on the device of new data. State on the host follows the data."""
