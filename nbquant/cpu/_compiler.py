@@ -50,6 +50,14 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
+class Flat:
+    """A tuple operand that is flattened once, for the many calls that share it."""
+
+    def __init__(self, operand: tuple[Any, ...]) -> None:
+        self.values: Stage = []
+        self.kinds = _flatten(operand, self.values)
+
+
 def bind(kernel: Kernel, *operands: Any) -> Stage:
     """Prepares `kernel` to run on `operands`, compiling it if need be."""
     stage: Stage = [0]
@@ -61,14 +69,18 @@ def _flatten(operands: tuple[Any, ...], stage: Stage) -> tuple[Any, ...]:
     """Appends the run-time operands to `stage`, and returns what the compiler must know."""
     kinds: list[Any] = []
     for operand in operands:
-        if type(operand) is int:
+        kind = type(operand)
+        if kind is np.ndarray:
             stage.append(operand)
-            kinds.append(int)
-        elif isinstance(operand, np.ndarray):
+            kinds.append((kind, operand.dtype))
+        elif kind is int:
             stage.append(operand)
-            kinds.append((np.ndarray, operand.dtype))
+            kinds.append(kind)
+        elif kind is Flat:
+            stage += operand.values
+            kinds.append(operand.kinds)
         elif isinstance(operand, tuple):
-            kinds.append(_flatten(operand, stage))
+            kinds.append(operand and _flatten(operand, stage))
         else:
             kinds.append(operand)
     return tuple(kinds)

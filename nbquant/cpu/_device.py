@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbquant._arithmetic.step import Step, Tally, Total
-from nbquant._blocks import Grid, Shape, grid_of
+from nbquant._blocks import Grid, Shape
 from nbquant._device import Bags, Device, Job
 from nbquant._dtypes import FLOAT64
 from nbquant._layouts.bits import RowStep
@@ -14,7 +14,7 @@ from nbquant._layouts.layout import Layout
 from nbquant.cpu import _codec
 from nbquant.cpu._compiler import Stage, bind
 from nbquant.cpu._launch import launch
-from nbquant.cpu._plan import TASK_SIZE, Plan, even_share, plan
+from nbquant.cpu._plan import TASK_SIZE, Plan, flat_plan, plan
 from nbquant.cpu._sweep import across_blocks, along_blocks
 from nbquant.cpu._target import WIDTH
 
@@ -43,9 +43,12 @@ class CpuDevice(Device):
                 p if p is None else np.tile(p.ravel("K"), layout.repeats) for p in job.per_block
             )
             job = job._replace(per_block=tuple(tiled))
+        if not totals:
+            launch(layout.tasks, grid.size, _stage(job, layout))
+            return ()
         copies = layout.share.pieces * layout.repeats
         partial = tuple([np.empty((copies, size), total.dtype) for total in totals])
-        launch(layout.share.tasks, grid.size, _stage(job, layout, partial))
+        launch(layout.tasks, grid.size, _stage(job, layout, partial))
         return tuple(map(_merge, totals, partial))
 
     def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
@@ -60,11 +63,9 @@ class CpuDevice(Device):
             else np.empty(grid.blocks, total.dtype)
             for i, total in enumerate(statistic.totals)
         )
-        by_block = plan(grid_of((grid.blocks,)), 0)._replace(
-            share=even_share(grid.blocks, layout.share.total_span)
-        )
+        by_block = flat_plan(grid.blocks, layout.share.total_span)
         launch(
-            layout.share.tasks,
+            layout.tasks,
             grid.size,
             _stage(Job(statistic, job.inputs), layout, statistics),
             _stage(Job(choose, statistics, chosen, uniform=job.uniform[:1]), by_block),
@@ -130,9 +131,7 @@ HOST = CpuDevice()
 
 
 def _stage(job: Job, layout: Plan, totals: tuple[np.ndarray, ...] = ()) -> Stage:
-    memory = (job.inputs, job.outputs)
-    operands = (job.step, layout.share, layout.axes, memory, job.per_block, job.uniform, totals)
-    row = layout.axes[-1]
+    row, operands = layout.row, (layout.geometry, *job, totals)
     if row.block == 1 < row.length:
         return bind(across_blocks, *operands, None)
     if row.block < min(WIDTH, row.length) and not totals:

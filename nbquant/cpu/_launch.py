@@ -4,6 +4,8 @@ import functools
 import multiprocessing
 import os
 import threading
+import time
+from itertools import chain
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -16,6 +18,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from nbquant.cpu._compiler import SLOT_WORDS, WORD, DiskCache, Stage, compile_once
+from nbquant.cpu._contention import Contention
 
 #: With fewer values than this to visit, waking the threads costs more than they save.
 PARALLEL_WORK = 1 << 16
@@ -28,16 +31,17 @@ def launch(tasks: int, work: int, *stages: Stage) -> None:
 
     `work` is about the number of values that all the tasks visit. Tasks must be independent.
     """
-    frame = [item for stage in stages for item in stage]
-    frame.append(0)
+    frame = [*chain(*stages), 0]
     # The workqueue layer aborts if two threads enter it, so a second caller runs serially.
-    if tasks > 1 and work >= PARALLEL_WORK and _threads_are_safe() and _POOL.acquire(False):
+    if tasks > 1 and _threads_would_help(work) and _POOL.acquire(blocking=False):
         try:
-            failures = _runner(parallel=True)(frame, tasks)
+            run, start = _runner(True), time.perf_counter()
+            failures = run(frame, tasks)
+            _CONTENTION.record(work, time.perf_counter() - start)
         finally:
             _POOL.release()
     else:
-        failures = _runner(parallel=False)(frame, tasks)
+        failures = _runner(False)(frame, tasks)
     if failures:
         raise RuntimeError("an nbquant kernel failed, which is a bug: its error is printed above")
 
@@ -48,7 +52,12 @@ def thread_limit() -> int:
 
 
 _POOL = threading.Lock()
+_CONTENTION = Contention()
 _IMPORTED_BY = os.getpid()
+
+
+def _threads_would_help(work: int) -> bool:
+    return work >= PARALLEL_WORK and _threads_are_safe() and not _CONTENTION.favors_serial(work)
 
 
 def _threads_are_safe() -> bool:

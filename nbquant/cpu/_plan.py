@@ -4,7 +4,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from nbquant._blocks import Axis, Grid
+from nbquant._blocks import Axis, Grid, grid_of
+from nbquant.cpu._compiler import Flat
 from nbquant.cpu._target import WIDTH
 
 #: The elements in a task: enough to hide its set-up, few enough to stay in cache between stages.
@@ -28,21 +29,23 @@ class Share(NamedTuple):
     total_size: int = 0
     total_span: int = 0
 
-    @property
-    def tasks(self) -> int:
-        return -(-self.size // self.span) * self.pieces
+
+class Plan:
+    """`repeats` of the grid's rows may be joined into one, whose blocks repeat that many times."""
+
+    def __init__(self, share: Share, axes: tuple[Axis, ...], repeats: int = 1) -> None:
+        self.share = share
+        self.tasks = -(-share.size // share.span) * share.pieces
+        self.repeats = repeats
+        self.row = axes[-1]
+        # With at least two axes, most grids share their kernels.
+        self.geometry = Flat((share, axes if len(axes) > 1 else (Axis(1, 1, 0, 0), *axes)))
 
 
-class Plan(NamedTuple):
-    share: Share
-    #: At least two, so that most grids share their kernels.
-    axes: tuple[Axis, ...]
-    #: How many of the grid's rows were joined into one. Its blocks repeat that many times.
-    repeats: int
-
-
-def even_share(size: int, span: int = TASK_SIZE) -> Share:
-    return Share(size, span, span, 1)
+@functools.lru_cache(maxsize=4096)
+def flat_plan(size: int, span: int) -> Plan:
+    """For a job without blocks, whose tasks must line up with those of another."""
+    return Plan(Share(size, span, span, 1), grid_of((size,)).axes)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -52,7 +55,7 @@ def plan(grid: Grid, totals_per_block: int, whole_blocks: bool = False) -> Plan:
     if totals_per_block <= 1 and not whole_blocks:
         axes, repeats = _join_short_rows(axes)
         blocks *= repeats
-    share = even_share(grid.size)
+    share = Share(grid.size, TASK_SIZE, TASK_SIZE, 1)
     if totals_per_block:
         # A band is the smallest run of memory that holds only whole blocks.
         band = axes[0].block * math.prod(axis.length for axis in axes[1:])
@@ -67,7 +70,7 @@ def plan(grid: Grid, totals_per_block: int, whole_blocks: bool = False) -> Plan:
         share = Share(
             grid.size, span, piece, pieces, blocks * totals_per_block, band_totals * bands
         )
-    return Plan(share, axes if len(axes) > 1 else (Axis(1, 1, 0, 0), *axes), repeats)
+    return Plan(share, axes, repeats)
 
 
 def _join_short_rows(axes: tuple[Axis, ...]) -> tuple[tuple[Axis, ...], int]:

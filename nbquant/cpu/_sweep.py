@@ -1,7 +1,7 @@
 """The two traversals that run any `Step`: with vectors along the blocks, or across them.
 
-Both read memory once, in order, a row of the grid at a time. `share` says which elements a task
-gets (see `_plan.Share`), and `memory` is `(inputs, outputs)`.
+Both read memory once, in order, a row of the grid at a time. Their operands are a `Plan`'s
+geometry, the fields of a `Job`, and the arrays for its totals.
 """
 
 from typing import Any
@@ -23,15 +23,17 @@ from nbquant.cpu._target import WIDTH
 
 def along_blocks(
     task: int,
+    geometry: Any,
     step: Any,
-    share: Any,
-    axes: Any,
-    memory: Any,
+    inputs: Any,
+    outputs: Any,
     per_block: Any,
     uniform: Any,
     totals: Any,
 ) -> None:
     """For blocks that are long within a row: all the lanes of a vector share their params."""
+    share, axes = geometry
+    memory = (inputs, outputs)
     at, stop, totals, first, last = _claim(share, task, totals)
     for total in range(first, last, WIDTH):
         _reset(step, totals, total, min(last - total, WIDTH))
@@ -71,10 +73,10 @@ def along_blocks(
 
 def across_blocks(
     task: int,
+    geometry: Any,
     step: Any,
-    share: Any,
-    axes: Any,
-    memory: Any,
+    inputs: Any,
+    outputs: Any,
     per_block: Any,
     uniform: Any,
     totals: Any,
@@ -85,6 +87,8 @@ def across_blocks(
     `short` is None if blocks are one element long. Otherwise it is their length, and the step must
     have no totals.
     """
+    share, axes = geometry
+    memory = (inputs, outputs)
     at, stop, totals, first, last = _claim(share, task, totals)
     for total in range(first, last, WIDTH):
         _reset(step, totals, total, min(last - total, WIDTH))

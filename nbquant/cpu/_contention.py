@@ -1,0 +1,44 @@
+"""Notices when other programs hold the cores.
+
+A parallel region ends when its last thread does. If that thread is waiting for a core, a job of
+microseconds takes several scheduler time slices, and one thread would have been much faster.
+"""
+
+import sys
+import time
+
+#: A generous time for one thread to spend on a value, and for a healthy region to start.
+_SECONDS_PER_VALUE = 0.75e-9
+_STALL_SECONDS = 1e-3
+#: How long to stay serial before trying the threads again.
+_BACKOFF_SECONDS = 0.25
+
+
+class Contention:
+    def __init__(self) -> None:
+        self._stalls = 0
+        self._preemptions = 0
+        self._serial_below = 0.0
+        self._serial_until = 0.0
+
+    def favors_serial(self, work: int) -> bool:
+        return work < self._serial_below and time.perf_counter() < self._serial_until
+
+    def record(self, work: int, seconds: float) -> None:
+        """Takes the time of a parallel job. Slow jobs count only if threads were preempted."""
+        if seconds < _STALL_SECONDS + work * _SECONDS_PER_VALUE:
+            self._stalls = 0
+            return
+        before, self._preemptions = self._preemptions, _preemptions()
+        self._stalls = self._stalls + 1 if self._preemptions > before else 0
+        if self._stalls >= 3:
+            self._serial_below = min(seconds, 0.02) / _SECONDS_PER_VALUE
+            self._serial_until = time.perf_counter() + _BACKOFF_SECONDS
+
+
+def _preemptions() -> int:
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
