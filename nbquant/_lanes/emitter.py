@@ -13,7 +13,7 @@ I32 = ir.IntType(32)
 class Emitter:
     """Emits portable LLVM IR. Operands and results are llvmlite values, scalar or vector."""
 
-    #: Whether `fpext` and `fptrunc` of LLVM's `half` are instructions on this target.
+    #: Whether `widen_half` and `narrow_half` are instructions on this target.
     converts_half = False
     #: The number of 32-bit lanes that `permute` rearranges in one instruction.
     permute_width = 0
@@ -35,6 +35,16 @@ class Emitter:
     def multiply(self, left: Any, right: Any) -> Any:
         """A float product that is rounded on its own, never fused into a later sum."""
         return self.builder.fmul(left, right)
+
+    def widen_half(self, bits: Any) -> Any:
+        """The float32 of a float16's bits."""
+        half = self.builder.bitcast(bits, _like(bits, ir.HalfType()))
+        return self.builder.fpext(half, _like(bits, ir.FloatType()))
+
+    def narrow_half(self, x: Any) -> Any:
+        """The bits of the float16 that is nearest to a float32."""
+        half = self.builder.fptrunc(x, _like(x, ir.HalfType()))
+        return self.builder.bitcast(half, _like(x, ir.IntType(16)))
 
     def permute(self, table: Any, index: Any) -> Any:
         """Lane `i` of the result is `table[index[i]]`."""
@@ -64,6 +74,12 @@ class Emitter:
 
     def check_bounds(self, index: Any, count: Any, length: Any) -> None:
         """Called before `count` elements are touched at `index`. All three are int64."""
+
+
+def _like(value: Any, element: Any) -> Any:
+    """The type with as many lanes of `element` as `value` has."""
+    is_vector = isinstance(value.type, ir.VectorType)
+    return ir.VectorType(element, value.type.count) if is_vector else element
 
 
 def mangled(llvm_type: Any) -> str:

@@ -1,26 +1,19 @@
 """float16 and bfloat16, which exist only in memory: as uint16 bits, to and from float32."""
 
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from nbquant._dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT16, UINT32
 from nbquant._lanes.emitter import current_emitter
-from nbquant._lanes.values import Lanes, isnan, llvm_type, minimum, where
+from nbquant._lanes.values import Lanes, isnan, minimum, where
 
 _REBIAS = (127 - 15) << 23
-
-
-def _half_type(width: int) -> Any:
-    return ir.HalfType() if width == 1 else ir.VectorType(ir.HalfType(), width)
 
 
 def widen_float16(bits: Lanes) -> Lanes:
     emitter = current_emitter()
     if emitter.converts_half:
-        half = emitter.builder.bitcast(bits.value, _half_type(bits.width))
-        return Lanes(emitter.builder.fpext(half, llvm_type(FLOAT32, bits.width)), FLOAT32)
+        return Lanes(emitter.widen_half(bits.value), FLOAT32)
     bits = bits.to(UINT32)
     magnitude = bits & 0x7FFF
     normal = (magnitude << 13) + _REBIAS
@@ -32,8 +25,7 @@ def widen_float16(bits: Lanes) -> Lanes:
 def narrow_float16(x: Lanes) -> Lanes:
     emitter = current_emitter()
     if emitter.converts_half:
-        half = emitter.builder.fptrunc(x.value, _half_type(x.width))
-        return Lanes(emitter.builder.bitcast(half, llvm_type(UINT16, x.width)), UINT16)
+        return Lanes(emitter.narrow_half(x.value), UINT16)
     magnitude = abs(x)
     normal = minimum(_shift_to_nearest_even(magnitude.bits - _REBIAS, 13), 0x7C00)
     # One unit in the last place of 0.5 is the smallest float16, so the sum does the rounding.
