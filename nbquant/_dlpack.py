@@ -90,6 +90,13 @@ def tensor_in(capsule: Any) -> Tensor:
     return Tensor.from_address(_pointer_of(capsule, name) + offset)
 
 
+def is_read_only(capsule: Any) -> bool:
+    name = _name_of(capsule)
+    if name != b"dltensor_versioned":
+        return True
+    return bool(_VersionedTensor.from_address(_pointer_of(capsule, name)).flags & 1)
+
+
 def request(producer: Any, **options: Any) -> Any:
     """A capsule, of version 1 if the producer has it: only that can say that memory is writable."""
     try:

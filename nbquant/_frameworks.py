@@ -34,7 +34,9 @@ class Library:
             array = _dlpack.to_numpy(value)
         except BufferError as error:
             raise TypeError(f"{name} must be an array that DLPack can share: {error}") from None
-        return self._device_of(value), array
+        from_dlpack = from_dlpack_of(value)
+        wrap = functools.partial(export_through, from_dlpack) if from_dlpack else None
+        return CpuDevice(wrap) if wrap else HOST, array
 
     def take_out(self, out: Any) -> tuple[Device, Array]:
         """Like `take`, for an array that a kernel is to write."""
@@ -43,23 +45,27 @@ class Library:
     def wrote(self, out: Any) -> None:
         """Tells the library that a kernel changed one of its arrays."""
 
-    def _device_of(self, value: Any) -> Device:
-        if not hasattr(value, "__array_namespace__"):
-            package = sys.modules.get(type(value).__module__.partition(".")[0])
-            from_dlpack = getattr(package, "from_dlpack", None)
-            return CpuDevice(functools.partial(_export, from_dlpack)) if from_dlpack else HOST
-        return CpuDevice(functools.partial(_export, value.__array_namespace__().from_dlpack))
+
+def from_dlpack_of(value: Any) -> Callable[[Any], Any] | None:
+    """The function that makes arrays of the same library as `value`, if there is one."""
+    if hasattr(value, "__array_namespace__"):
+        return value.__array_namespace__().from_dlpack
+    return getattr(sys.modules.get(type(value).__module__.partition(".")[0]), "from_dlpack", None)
 
 
-def _export(from_dlpack: Callable[[Any], Any], array: np.ndarray) -> Any:
+def export_through(
+    from_dlpack: Callable[[Any], Any],
+    array: Array,
+    offer: Callable[[Array], Any] = _dlpack.as_producer,
+) -> Any:
     if is_small_float(array.dtype):
         # Libraries refuse a dtype that they lack with errors of every kind.
         try:
-            return from_dlpack(_dlpack.as_producer(array))
+            return from_dlpack(offer(array))
         except (BufferError, RuntimeError, TypeError, ValueError):
             array = array.view(UINT8)
     try:
-        return from_dlpack(_dlpack.as_producer(array))
+        return from_dlpack(offer(array))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"the input's library cannot hold {array.dtype}: {error}") from None
 
