@@ -36,6 +36,10 @@ class Emitter:
         """A float product that is rounded on its own, never fused into a later sum."""
         return self.builder.fmul(left, right)
 
+    def divide(self, left: Any, right: Any) -> Any:
+        """A float quotient, which must not become a product that is then fused either."""
+        return self.builder.fdiv(left, right)
+
     def widen_half(self, bits: Any) -> Any:
         """The float32 of a float16's bits."""
         half = self.builder.bitcast(bits, _like(bits, ir.HalfType()))

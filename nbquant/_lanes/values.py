@@ -60,7 +60,6 @@ class Lanes:
 
     __add__ = __radd__ = _instruction(f="fadd", i="add", u="add")
     __sub__ = _instruction(f="fsub", i="sub", u="sub")
-    __truediv__ = _instruction(f="fdiv")
     __floordiv__ = _instruction(i="sdiv", u="udiv")
     __mod__ = _instruction(i="srem", u="urem")
     __and__ = _instruction(b="and_", i="and_", u="and_")
@@ -82,6 +81,10 @@ class Lanes:
         return Lanes(multiply(a.value, b.value), a.dtype)
 
     __rmul__ = __mul__
+
+    def __truediv__(self, other: Operand) -> Lanes:
+        a, b = _matched(self, other)
+        return Lanes(current_emitter().divide(a.value, b.value), a.dtype)
 
     def __rsub__(self, other: float) -> Lanes:
         return constant(other, self.dtype) - self
