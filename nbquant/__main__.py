@@ -1,0 +1,6 @@
+"""`python -m nbquant`."""
+
+from nbquant._cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

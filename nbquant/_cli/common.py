@@ -1,0 +1,65 @@
+"""The options and the output that both commands have."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+
+def add_scheme_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--group-size",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        metavar="N",
+        help="values per scale, or 'channel' (default: 'channel' from 8 bits up, else the largest "
+        "of 128, 64 and 32 that fits the model)",
+    )
+    parser.add_argument("--asymmetric", action="store_true", help="give integers zero points")
+    parser.add_argument(
+        "--clip-search",
+        action="store_true",
+        help="search each block's clipping range for the least squared error (slower)",
+    )
+    parser.add_argument(
+        "--ignore",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATTERN",
+        help="modules to pass over: lm_head, 'layers.0', '*.mlp.*' or 're:REGEX'",
+    )
+
+
+@contextlib.contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields `show(done, total)`, which draws only on a terminal, and from its first call on."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+    task = bar.add_task(description)
+
+    def show(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()
+
+    try:
+        yield show
+    finally:
+        bar.stop()
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines of aligned columns, never wrapped or cut. A row with fewer cells is left as it is."""
+    full_rows = [row for row in rows if len(row) == len(rows[0])]
+    widths = [max(map(len, column)) for column in zip(*full_rows, strict=True)]
+
+    def aligned(row: Sequence[str]) -> list[str]:
+        if len(row) < len(widths):
+            return [row[0].ljust(widths[0]), *row[1:]]
+        return [row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]
+
+    return ["   ".join(aligned(row)).rstrip() for row in rows]

@@ -1,0 +1,135 @@
+"""Measure the size, error and speed of quantization schemes on each tensor."""
+
+import argparse
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nbquant._cli.common import add_scheme_options, progress_bar, table
+from nbquant.checkpoint._files import Tensor, matches
+from nbquant.checkpoint._report import (
+    KNOWN_NAMES,
+    Measurement,
+    Row,
+    measure,
+    sample_tensors,
+    totals,
+)
+from nbquant.checkpoint._schemes import Options
+from nbquant.checkpoint._source import open_source
+
+_DEFAULT_SCHEMES = ("int8", "fp8", "mxfp8", "int4", "nf4", "nvfp4", "mxfp4")
+_HEADINGS = ("scheme", "bits/value", "SNR (dB)", "max error", "Gvalues/s")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        nargs="?",
+        metavar="SOURCE",
+        help="a .safetensors, .npy or .npz file, a model folder or a Hugging Face model name "
+        "(default: built-in data)",
+    )
+    parser.add_argument(
+        "-s",
+        "--scheme",
+        action="extend",
+        type=lambda names: [name.strip().lower() for name in names.split(",")],
+        metavar="NAME[,NAME...]",
+        help=f"{KNOWN_NAMES} (default: {','.join(_DEFAULT_SCHEMES)})",
+    )
+    add_scheme_options(parser)
+    parser.add_argument("--totals", action="store_true", help="leave out the single tensors")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw error against size, and by layer, in a .png, .svg or .pdf file",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = Options(arguments.group_size, arguments.asymmetric, arguments.clip_search)
+    if arguments.plot:
+        from nbquant._cli import plot
+
+        plot.check_destination(arguments.plot)
+    tensors = _float_tensors(arguments.source, arguments.ignore)
+    rows, done, total = [], 0, sum(tensor.size for tensor in tensors)
+    with progress_bar("Measuring") as show:
+        show(done, total)
+        for row in measure(tensors, arguments.scheme or _DEFAULT_SCHEMES, options):
+            rows.append(row)
+            show(done := done + row.tensor.size, total)
+    format = _as_json if arguments.json else _as_table
+    print(format([] if arguments.totals else rows, totals(rows)))
+    if arguments.plot:
+        plot.draw(rows, arguments.source or "Built-in data", arguments.plot)
+
+
+def _float_tensors(source: str | None, ignore: Sequence[str]) -> list[Tensor]:
+    tensors = [
+        tensor
+        for tensor in (sample_tensors() if source is None else open_source(source).tensors)
+        if tensor.is_float and not any(matches(tensor.name, pattern) for pattern in ignore)
+    ]
+    if not tensors:
+        raise ValueError(
+            f"{source or 'the built-in data'} has no float16, bfloat16, float32 or float64 tensor"
+            + (" that is not ignored" if ignore else "")
+        )
+    return tensors
+
+
+def _as_table(rows: Sequence[Row], sums: Mapping[str, Measurement]) -> str:
+    sections: list[tuple[str, Mapping[str, Measurement | str]]] = [
+        (f"{row.tensor.name}  {row.tensor.dtype} {list(row.tensor.shape)}", row.outcomes)
+        for row in rows
+    ]
+    if len(rows) != 1:
+        sections.append(("All tensors", sums))
+    cells: list[Sequence[str]] = [_HEADINGS]
+    for title, outcomes in sections:
+        cells += [[""], [title], *(_cells(*item) for item in outcomes.items())]
+    if len(sections) > 4:
+        cells.insert(-len(sums) or len(cells), _HEADINGS)  # The first ones have scrolled away.
+    return "\n".join(table(cells))
+
+
+def _cells(scheme: str, outcome: Measurement | str) -> list[str]:
+    if isinstance(outcome, str):
+        return [f"  {scheme}", f"skipped: {outcome}"]
+    return [
+        f"  {scheme}",
+        f"{outcome.bits_per_value:.2f}",
+        f"{outcome.distortion.snr_db:.1f}",
+        f"{outcome.distortion.max_error:.2e}",
+        f"{outcome.values_per_second / 1e9:.2f}",
+    ]
+
+
+def _as_json(rows: Sequence[Row], sums: Mapping[str, Measurement]) -> str:
+    tensors = [
+        {"tensor": tensor.name, "dtype": tensor.dtype, "shape": tensor.shape, **_fields(*item)}
+        for row in rows
+        for tensor in [row.tensor]
+        for item in row.outcomes.items()
+    ]
+    schemes = [_fields(*item) for item in sums.items()]
+    return json.dumps({"tensors": tensors, "totals": schemes}, indent=1, allow_nan=False)
+
+
+def _fields(scheme: str, outcome: Measurement | str) -> dict[str, Any]:
+    if isinstance(outcome, str):
+        return {"scheme": scheme, "skipped": outcome}
+    figures = {
+        "values": outcome.values,
+        "bits_per_value": outcome.bits_per_value,
+        "snr_db": outcome.distortion.snr_db,
+        "max_error": outcome.distortion.max_error,
+        "values_per_second": outcome.values_per_second,
+    }
+    return {"scheme": scheme} | {k: v if math.isfinite(v) else None for k, v in figures.items()}

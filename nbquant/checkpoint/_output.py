@@ -1,0 +1,132 @@
+"""Writes a checkpoint so that it appears whole or not at all."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from nbquant.checkpoint._source import CONFIG, INDEX, WEIGHTS
+
+
+def check_destination(out: Path, folder: Path, files: Sequence[Path], force: bool) -> None:
+    """`out` is resolved. `files` are the source's, which may be links that leave its `folder`."""
+    if _is_within(out, folder) or any(_is_within(path, out) for path in (folder, *files)):
+        raise ValueError(f"the output {out} overlaps the source {folder}: choose another folder")
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise FileExistsError(f"the output {out} exists and is not a folder")
+    if not force:
+        raise FileExistsError(f"the output {out} exists: use --force to replace it")
+    if _is_within(Path.cwd(), out):
+        raise ValueError(f"the output {out} holds the working directory, so it cannot be replaced")
+    if not (out / CONFIG).exists() and any(path.is_dir() for path in out.iterdir()):
+        raise ValueError(f"the output {out} has subfolders and no {CONFIG}, so it is not replaced")
+
+
+@contextlib.contextmanager
+def staged(out: Path, replace: bool) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `out` if the block succeeds."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".nbquant-", dir=out.parent))
+    new, old = scratch / "partial", scratch / "previous"
+    try:
+        new.mkdir()
+        yield new
+        if replace and out.exists():
+            _flush(new)
+            out.rename(old)
+        new.rename(out)
+    except OSError as error:
+        raise OSError(f"nothing was written to {out}: {error}") from error
+    finally:
+        if old.exists() and new.exists():
+            old.rename(out)  # If this fails too, the old checkpoint stays in the scratch folder.
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_weights(folder: Path, modules: Iterable[Mapping[str, np.ndarray]], limit: int) -> None:
+    """Holds one shard at a time. A module is never split, so only a lone one exceeds `limit`."""
+    shards: list[dict[str, int]] = []
+    pending: dict[str, np.ndarray] = {}
+
+    def write_shard() -> None:
+        _save(pending, folder / str(len(shards)))
+        shards.append({name: array.nbytes for name, array in pending.items()})
+        pending.clear()
+
+    held = 0
+    for arrays in modules:
+        size = sum(array.nbytes for array in arrays.values())
+        if pending and held + size > limit:
+            write_shard()
+            held = 0
+        pending.update(arrays)
+        held += size
+        del arrays  # Otherwise a written module would live on while the next one is made.
+        if held >= limit:
+            write_shard()
+            held = 0
+    if pending:
+        write_shard()
+    _name_shards(folder, shards)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="ascii")
+
+
+def copy_side_file(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(exist_ok=True)
+    if source.suffix != ".json":
+        shutil.copyfile(source, destination)
+        return
+    # transformers reads JSON as UTF-8 without a byte-order mark.
+    content = source.read_bytes()
+    with contextlib.suppress(UnicodeError):
+        content = content.decode(json.detect_encoding(content)).encode()
+    destination.write_bytes(content)
+
+
+def _save(arrays: dict[str, np.ndarray], path: Path) -> None:
+    try:
+        save_file(arrays, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    # The library makes its files private. The folder's mode is what the umask allows.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def _name_shards(folder: Path, shards: Sequence[Mapping[str, int]]) -> None:
+    if len(shards) == 1:
+        (folder / "0").rename(folder / WEIGHTS)
+        return
+    weight_map = {}
+    for number, sizes in enumerate(shards):
+        name = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(number)).rename(folder / name)
+        weight_map.update(dict.fromkeys(sizes, name))
+    total_size = sum(sum(sizes.values()) for sizes in shards)
+    write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+
+
+def _flush(folder: Path) -> None:
+    """The old checkpoint must outlive any chance that the new one is not on the disk."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    """Compares the folders themselves, since links and letter case give one many names."""
+    path = path.resolve()
+    return folder.exists() and any(p.exists() and p.samefile(folder) for p in (path, *path.parents))

@@ -1,0 +1,127 @@
+"""Finds the files of a source: one file, a model folder, or a model on the Hugging Face Hub."""
+
+import os
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path, PureWindowsPath
+
+from nbquant.checkpoint._files import PICKLE_SUFFIXES, Tensor, pickle_error, read_json, read_tensors
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+#: What a model needs besides its weights: configs, tokenizers, templates, code and licences.
+_SIDE_FILES = (
+    *("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "*.py", "*.md"),
+    *("LICENSE*", "NOTICE*"),
+)
+#: The numbered modules of sentence-transformers, and named chat templates.
+_SIDE_FOLDERS = ("[0-9]*_*", "*chat_templates")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Source:
+    #: None for a file that is not the whole of a model.
+    folder: Path | None
+    weight_files: list[Path]
+    #: In the order of their names, with numbers in numerical order.
+    tensors: list[Tensor]
+
+
+def open_source(source: str | os.PathLike[str]) -> Source:
+    """Reads and checks every header, but no weights."""
+    path = _locate(source)
+    folder = path if path.is_dir() else path.parent if path.name in (WEIGHTS, INDEX) else None
+    if path == folder:
+        path = _entry_point(path)
+    files = _read_shards(path) if path.name == INDEX else {path: read_tensors(path)}
+    homes: dict[str, Path] = {}
+    for file, tensors in files.items():
+        for tensor in tensors:
+            if homes.setdefault(tensor.name, file) != file:
+                raise ValueError(f"{tensor.name} is in both {homes[tensor.name]} and {file}")
+    every_tensor = (tensor for tensors in files.values() for tensor in tensors)
+    return Source(folder, list(files), sorted(every_tensor, key=_natural_order))
+
+
+def side_files(folder: Path) -> list[Path]:
+    """The files that go with the model in `folder`, apart from its config and weights."""
+    files = [
+        path
+        for path in folder.iterdir()
+        if any(fnmatchcase(path.name, pattern) for pattern in _SIDE_FILES)
+        and path.name != CONFIG
+        and not path.name.endswith(".index.json")
+    ]
+    files += [path for pattern in _SIDE_FOLDERS for path in folder.glob(f"{pattern}/*")]
+    return sorted(path for path in files if not (path.is_dir() or path.name.startswith(".")))
+
+
+def _natural_order(tensor: Tensor) -> str:
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), tensor.name)
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if source != "" and path.exists():
+        return path
+    # A mistyped path must not turn into a request to a server.
+    is_path = path.parent.is_dir() or path.suffix in (".safetensors", ".npy", ".npz", ".json")
+    if isinstance(source, str) and _HUB_NAME.fullmatch(source) and not is_path:
+        return _download(source)
+    raise FileNotFoundError(f"there is no file or folder named '{source}'")
+
+
+def _download(name: str) -> Path:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise ImportError(
+            f"{name} is not a file or folder, and downloading it needs the hub extra: "
+            "pip install 'nbquant[hub]'"
+        ) from None
+    wanted = ["model*.safetensors", f"{_SIDE_FOLDERS[0]}/*.safetensors", *_SIDE_FILES]
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+    except Exception as error:  # Its HTTP client's errors have no common base with its own.
+        raise OSError(
+            f"{name} is not a file or folder, and its download failed: {error}"
+        ) from error
+
+
+def _entry_point(folder: Path) -> Path:
+    """The file that transformers would start from."""
+    for name in (WEIGHTS, INDEX):
+        if os.path.lexists(folder / name):
+            return folder / name
+    for path in sorted(folder.iterdir()):
+        if path.suffix in PICKLE_SUFFIXES and not any(folder.glob("*.safetensors")):
+            raise pickle_error(path)
+    raise FileNotFoundError(f"{folder} has neither {WEIGHTS} nor {INDEX}")
+
+
+def _read_shards(index: Path) -> dict[Path, list[Tensor]]:
+    weight_map = read_json(index).get("weight_map")
+    if not (isinstance(weight_map, dict) and all(isinstance(v, str) for v in weight_map.values())):
+        raise ValueError(f"{index} needs a weight_map from tensor names to file names")
+    paths = {shard: _shard_path(index, shard) for shard in weight_map.values()}
+    files = {path: read_tensors(path) for path in paths.values()}
+    found = {(tensor.name, path) for path, tensors in files.items() for tensor in tensors}
+    for name, shard in weight_map.items():
+        if (name, paths[shard]) not in found:
+            raise ValueError(f"{paths[shard]} lacks {name}, which the index says it holds")
+    return files
+
+
+def _shard_path(index: Path, shard: str) -> Path:
+    # The name is judged, not where a link leads: the Hub's cache is made of links that leave.
+    # Windows' rules cover both kinds of slash.
+    if PureWindowsPath(shard).anchor or ".." in PureWindowsPath(shard).parts:
+        raise ValueError(f"{index} names the shard {shard!r}, which is outside its folder")
+    path = index.parent / shard
+    if not path.is_file():
+        raise FileNotFoundError(f"the shard {path} is missing")
+    return path

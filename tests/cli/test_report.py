@@ -1,0 +1,199 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import nbquant as nq
+from tests.cli.models import LAYERS, llama_tensors, snr_db, weights
+
+X = weights((16, 256), "float32")
+
+
+@pytest.fixture
+def matrix(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    return tmp_path / "x.npy"
+
+
+def report(cli, *arguments):
+    return json.loads(cli("report", *arguments, "--json"))
+
+
+def symmetric(x, bits, group):
+    """The oracle: what is left of `x` after symmetric quantization in groups."""
+    groups, top = x.reshape(-1, group), 2 ** (bits - 1)
+    scale = abs(groups).max(1, keepdims=True) / np.float32(top - 0.5)
+    return (np.clip(np.rint(groups / scale), -top, top - 1) * scale).reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("options", "bits", "group"),
+    [
+        (["-s", "int8"], 8, 256),
+        (["-s", "INT4"], 4, 128),
+        (["-s", "int4", "--group-size", "32"], 4, 32),
+        (["-s", "int4", "--group-size", "channel"], 4, 256),
+    ],
+)
+def test_figures_match_the_oracle(cli, matrix, options, bits, group):
+    (row,) = report(cli, matrix, *options)["tensors"]
+    restored = symmetric(X, bits, group)
+    assert (row["tensor"], row["dtype"], row["shape"]) == ("x", "float32", [16, 256])
+    assert row["bits_per_value"] == bits + 32 / group
+    assert row["snr_db"] == pytest.approx(snr_db(X, restored), abs=1e-4)
+    assert row["max_error"] == abs(X - restored).max()
+    assert row["values_per_second"] > 0
+
+
+def test_every_kind_of_name_is_known_with_its_true_size(cli, matrix):
+    expected = {
+        **{"uint8": 8 + 40 / 256, "int16": 16 + 32 / 256, "fp8": 8 + 32 / 256},
+        **{"float6_e3m2fn": 6.25, "nf4": 4.5, "nvfp4": 4.5 + 32 / X.size, "mxint8": 8.25},
+        **{
+            "mxfp8": 8.25,
+            "mxfp8_e5m2": 8.25,
+            "mxfp6_e2m3": 6.25,
+            "mxfp6_e3m2": 6.25,
+            "mxfp4": 4.25,
+        },
+        **{"rowwise8": 8.25, "rowwise4": 4.125, "rowwise2": 2.125, "gguf_mxfp4": 4.25},
+        **{"q8_0": 8.5, "q4_0": 4.5, "q4_1": 5, "q5_0": 5.5, "q5_1": 6},
+    }
+    rows = report(cli, matrix, "--scheme", ",".join(expected))["tensors"]
+    assert {row["scheme"]: row["bits_per_value"] for row in rows} == expected
+    for row in rows:
+        name = row["scheme"]
+        if preset := getattr(nq, name.upper(), None):
+            restored = nq.fake_quantize_dynamic(X, preset)
+        elif (layout := name.removeprefix("gguf_")) in nq.LAYOUTS:
+            restored = nq.decode(nq.encode(X, layout), layout)
+        else:
+            continue
+        assert row["snr_db"] == pytest.approx(snr_db(X, restored), abs=1e-4), name
+
+
+def test_zero_points_cost_bits_and_the_search_lowers_the_error(cli, matrix):
+    plain, affine, searched = (
+        report(cli, matrix, "-s", "int4", *option)["totals"][0]
+        for option in ([], ["--asymmetric"], ["--clip-search"])
+    )
+    assert affine["bits_per_value"] == plain["bits_per_value"] + 4 / 128
+    assert min(affine["snr_db"], searched["snr_db"]) > plain["snr_db"] + 0.3
+
+
+def test_totals_are_over_all_values(cli, tmp_path):
+    loud = 10 * weights((4, 256), "float32", seed=1)
+    np.savez(tmp_path / "two.npz", x=X, loud=loud)
+    result, both = report(cli, tmp_path / "two.npz", "-s", "int8", "--totals"), np.vstack([X, loud])
+    assert result["tensors"] == []
+    assert result["totals"][0]["snr_db"] == pytest.approx(snr_db(both, symmetric(both, 8, 256)))
+
+
+@pytest.mark.parametrize("factor", [1e-30, 1e30])
+def test_squares_that_leave_float32_do_not_spoil_the_ratio(cli, matrix, factor):
+    x = X * np.float32(factor)
+    np.save(matrix, x)
+    (row,) = report(cli, matrix, "-s", "mxfp8")["tensors"]
+    assert row["snr_db"] == pytest.approx(snr_db(x, nq.fake_quantize_dynamic(x, nq.MXFP8)))
+
+
+def test_every_file_type_and_memory_order_gives_the_same_figures(cli, tmp_path):
+    save_file({"x": X, "steps": np.arange(3)}, tmp_path / "a.safetensors")
+    np.savez_compressed(tmp_path / "b.npz", x=np.asfortranarray(X), label=np.array("text"))
+    np.save(tmp_path / "c.npy", X.astype(">f4"))
+    np.save(tmp_path / "d.npy", X.reshape(16, 4, 8, 8))
+    results = [report(cli, path, "-s", "int8")["tensors"] for path in tmp_path.iterdir()]
+    assert len({(row["snr_db"], row["max_error"]) for (row,) in results}) == 1
+
+
+def test_awkward_tensors_are_explained_and_the_rest_measured(cli, tmp_path):
+    arrays = {"empty": X[:0], "nan": np.array([1, np.nan]), "scalar": X[0, 0], "zeros": 0 * X}
+    np.savez(tmp_path / "odd.npz", **arrays)
+    rows = report(cli, tmp_path / "odd.npz", "-s", "int8", "-s", "q8_0")["tensors"]
+    rows = {(row["tensor"], row["scheme"]): row for row in rows}
+    assert "empty" in rows["empty", "int8"]["skipped"]
+    assert "NaN" in rows["nan", "int8"]["skipped"]
+    assert "32" in rows["scalar", "q8_0"]["skipped"]
+    assert rows["scalar", "int8"]["bits_per_value"] == 40
+    assert (rows["zeros", "int8"]["snr_db"], rows["zeros", "int8"]["max_error"]) == (None, 0)
+    assert "skipped: it is empty" in cli("report", tmp_path / "odd.npz", "-s", "int8")
+
+
+def test_a_sharded_model_is_listed_whole_and_patterns_thin_it(cli, sharded):
+    rows = report(cli, sharded, "-s", "int4")["tensors"]
+    assert [row["tensor"] for row in rows] == sorted(llama_tensors())
+    assert {row["bits_per_value"] for row in rows} == {4 + 16 / 64}
+    rows = report(cli, sharded, "-s", "int4", "--ignore", "*norm", "embed_tokens")["tensors"]
+    assert {row["tensor"] for row in rows} == {f"{layer}.weight" for layer in LAYERS}
+
+
+def test_the_table_shows_the_figures(cli, matrix):
+    lines, restored = cli("report", matrix, "-s", "int8").splitlines(), symmetric(X, 8, 256)
+    assert lines[2] == "x  float32 [16, 256]"
+    figures = ["int8", "8.12", f"{snr_db(X, restored):.1f}", f"{abs(X - restored).max():.2e}"]
+    assert lines[3].split()[:4] == figures
+    assert len(lines[3]) == len(lines[0])
+    assert cli.stderr == ""
+
+
+def test_the_built_in_data_is_seeded(cli):
+    first, second = ([r["snr_db"] for r in report(cli, "-s", "int8")["tensors"]] for _ in range(2))
+    assert first == second
+    assert len(set(first)) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["-s", "int4,q9"], "q8_0"),
+        (["--group-size", "0"], "positive integer"),
+        (["--ignore", "x"], "not ignored"),
+        (["--ignore", "re:("], "not a valid regex"),
+    ],
+)
+def test_bad_options(cli, matrix, options, message):
+    assert message in cli.fails("report", matrix, *options)
+
+
+def test_the_plot_draws_the_reported_figures(cli, model, tmp_path, monkeypatch):
+    figure_class, figures = pytest.importorskip("matplotlib.figure").Figure, []
+    save = figure_class.savefig
+    monkeypatch.setattr(
+        figure_class, "savefig", lambda f, *a, **k: (figures.append(f), save(f, *a))
+    )
+    result = report(cli, model, "-s", "int4,int8", "--plot", tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    by_size, by_layer = figures[0].axes
+    for total, point, line in zip(result["totals"], by_size.lines, by_layer.lines, strict=True):
+        expected = [total["bits_per_value"], 10 ** (-total["snr_db"] / 20)]
+        assert point.get_label() == total["scheme"]
+        assert point.get_xydata().tolist() == [pytest.approx(expected)]
+        assert len(line.get_ydata()) == len(LAYERS) + 1
+    assert ".svg" in cli.fails("report", model, "--plot", tmp_path / "plot.txt")
+    assert "does not exist" in cli.fails("report", model, "--plot", tmp_path / "no" / "plot.png")
+
+
+def test_the_plot_names_its_extra(cli, matrix, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delitem(sys.modules, "nbquant._cli.plot", raising=False)
+    monkeypatch.delattr("nbquant._cli.plot", raising=False)
+    assert "nbquant[plot]" in cli.fails("report", matrix, "--plot", "plot.png")
+
+
+def test_the_module_draws_a_bar_on_a_terminal_and_keeps_its_output_clean(matrix, child_environment):
+    controller, terminal = pytest.importorskip("pty").openpty()
+    command = [sys.executable, "-m", "nbquant", "report", matrix, "-s", "int8", "--json"]
+    environment = child_environment | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment) as run:
+        os.close(terminal)
+        drawn = b""
+        while b"100%" not in drawn:
+            drawn += os.read(controller, 4096) or pytest.fail("the bar never filled")
+        assert json.load(run.stdout)["totals"][0]["scheme"] == "int8"
+    os.close(controller)
+    assert run.returncode == 0
+    assert b"Measuring" in drawn

@@ -1,0 +1,121 @@
+"""transformers loads each checkpoint, and finds exactly the weights that nbquant means."""
+
+import numpy as np
+import pytest
+
+import nbquant as nq
+from nbquant.checkpoint import compress
+from tests.cli.models import LAYERS, llama_tensors, read_weights, weights, write_model
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("compressed_tensors")
+
+TOKENS = torch.tensor([[1, 2, 3]])
+
+
+def load(folder, loader=transformers.AutoModelForCausalLM):
+    """The model after its first call, which expands the weights."""
+    model, info = loader.from_pretrained(folder, output_loading_info=True)
+    assert not info["missing_keys"]
+    assert not info["mismatched_keys"]
+    with torch.no_grad():
+        assert model(TOKENS)[0].isfinite().all()
+    return model
+
+
+def values(tensor):
+    return tensor.detach().float().numpy()
+
+
+def symmetric(format, **granularity):
+    return nq.Scheme(format, "symmetric", scale_format="bfloat16", **granularity)
+
+
+def affine(format, **granularity):
+    return symmetric(format, **granularity).replace(mapping="affine")
+
+
+CASES = [
+    ("int8", {}, symmetric("int8", axis=0)),
+    ("int8", {"asymmetric": True}, affine("int8", axis=0)),
+    ("int8", {"group_size": 32}, symmetric("int8", block=32)),
+    *((f"int{bits}", {}, symmetric(f"int{bits}", block=64)) for bits in range(2, 8)),
+    ("int4", {"asymmetric": True}, affine("int4", block=64)),
+    ("int3", {"asymmetric": True}, affine("int3", block=64)),
+    ("int4", {"group_size": "channel"}, symmetric("int4", axis=0)),
+    ("int4", {"clip_search": True}, symmetric("int4", block=64, clip_search=True)),
+    ("fp8", {}, symmetric("float8_e4m3fn", axis=0)),
+    ("fp8", {"group_size": 32}, symmetric("float8_e4m3fn", block=32)),
+    ("mxfp8", {}, nq.MXFP8),
+    ("mxfp4", {}, nq.MXFP4),
+    ("nvfp4", {}, nq.NVFP4),
+]
+
+
+def assert_loads_as(scheme, tensors, out, dtype="bfloat16"):
+    stored, loaded = read_weights(out), load(out).state_dict()
+    for name, x in tensors.items():
+        if name.removesuffix(".weight") in LAYERS:
+            if scheme.tensor_scale:
+                scheme = scheme.replace(tensor_scale=float(1 / stored[f"{name}_global_scale"][0]))
+            x = nq.dequantize(*nq.quantize_dynamic(x, scheme), dtype)
+        np.testing.assert_array_equal(values(loaded[name]), x.astype(dtype), err_msg=name)
+
+
+@pytest.mark.parametrize(("name", "options", "scheme"), CASES, ids=repr)
+def test_each_scheme(tmp_path, out, name, options, scheme):
+    tensors = llama_tensors()
+    tensors["model.layers.1.mlp.down_proj.weight"][:] = 0
+    tensors["model.layers.1.mlp.up_proj.weight"][0] = 0
+    summary = compress(write_model(tmp_path / "model", tensors), out, name, **options)
+    assert summary.scheme == scheme
+    assert_loads_as(scheme, tensors, out)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", ["int4", "fp8"])
+def test_each_source_type_in_shards(tmp_path, out, name, dtype):
+    tensors = llama_tensors(dtype)
+    source = write_model(tmp_path / "model", tensors, shards=2, dtype=dtype)
+    summary = compress(source, out, name, shard_size=20_000)
+    assert_loads_as(summary.scheme, tensors, out, dtype)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("mxfp8", "float32"), ("nvfp4", "float16")])
+def test_block_floats_make_the_model_bfloat16(tmp_path, out, name, dtype):
+    tensors = llama_tensors(dtype)
+    with pytest.warns(UserWarning, match=f"instead of {dtype}"):
+        summary = compress(write_model(tmp_path / "model", tensors, dtype=dtype), out, name)
+    assert_loads_as(summary.scheme, tensors, out)
+
+
+def test_scales_take_the_type_that_the_model_is_loaded_in(tmp_path, out):
+    tensors = {name: x.astype(np.float32) for name, x in llama_tensors().items()}
+    compress(write_model(tmp_path / "model", tensors, torch_dtype="bfloat16"), out)
+    assert_loads_as(symmetric("int4", block=64), tensors, out)
+
+
+def test_an_untied_head_is_compressed(tmp_path, out):
+    head = weights((50, 64))
+    tensors = llama_tensors() | {"lm_head.weight": head}
+    compress(write_model(tmp_path / "model", tensors, tie_word_embeddings=False), out)
+    expected = nq.fake_quantize_dynamic(head, symmetric("int4", block=64))
+    np.testing.assert_array_equal(values(load(out).lm_head.weight), expected.astype(np.float32))
+
+
+def test_a_model_whose_loader_drops_a_prefix_and_ties_another_head(tmp_path, out):
+    sizes = {"hidden_size": 64, "intermediate_size": 100, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    bert = transformers.BertForPreTraining(
+        transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    )
+    bert.save_pretrained(tmp_path / "model")
+    summary = compress(tmp_path / "model", out)
+    assert "100 columns" in summary.kept["bert.encoder.layer.0.output.dense.weight"]
+    original = bert.bert.encoder.layer[0]
+    for loader in (transformers.AutoModel, transformers.AutoModelForMaskedLM):
+        layer = load(out, loader).base_model.encoder.layer[0]
+        assert torch.equal(layer.output.dense.weight, original.output.dense.weight)
+        x, y = (values(block.attention.output.dense.weight) for block in (original, layer))
+        np.testing.assert_array_equal(y, nq.fake_quantize_dynamic(x, summary.scheme))
