@@ -1,6 +1,5 @@
 """float16 and bfloat16, which exist only in memory: as uint16 bits, to and from float32."""
 
-
 import numpy as np
 
 from nbquant._dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT16, UINT32

@@ -9,15 +9,16 @@ from nbquant._dtypes import FLOAT32, INT64, UINT64
 from nbquant._lanes import Buffer, Lanes, constant, iota, minimum, scratch, traced, where
 from nbquant._layouts.bits import RowStep, row_of
 from nbquant._layouts.layout import Layout
+from nbquant.cpu._caches import CACHE_LINE, Stores, finish_stores, prefetch, storing
 from nbquant.cpu._partials import accumulate, fold_rows, identities, staging, store_all
-from nbquant.cpu._target import WIDTH, prefetch
+from nbquant.cpu._target import WIDTH
 
 #: How many indices ahead an embedding bag asks for its rows.
 _LOOKAHEAD = 16
-_CACHE_LINE = 64
+_ENCODE_LOOKAHEAD = 512
 
 
-def transcode(task: int, step: Any, share: Any, source: Any, destination: Any) -> None:
+def transcode(task: int, step: Any, stores: Any, share: Any, source: Any, destination: Any) -> None:
     """Task `t` takes piece `t % pieces` of each row in group `t // pieces`."""
     rows, columns, rows_per_task, piece, pieces = share
     group, part = divmod(task, pieces)
@@ -27,10 +28,11 @@ def transcode(task: int, step: Any, share: Any, source: Any, destination: Any) -
         opened = _open_row(step, source, destination, row, columns)
         at = part * piece
         while at + width <= stop:
-            _apply_row(step, opened, at, None)
+            _apply_row(step, stores, opened, at, None)
             at += width
         if at < stop:
-            _apply_row(step, opened, at, stop - at)
+            _apply_row(step, stores, opened, at, stop - at)
+    finish_stores(stores)
 
 
 def _row_width(step: RowStep) -> int:
@@ -50,8 +52,9 @@ def _open_row(
 
 
 @traced
-def _apply_row(step: RowStep, opened: Any, at: Lanes, count: Lanes | None) -> None:
-    step.apply(opened, at, _row_width(step), count)
+def _apply_row(step: RowStep, stores: Stores, opened: Any, at: Lanes, count: Lanes | None) -> None:
+    with storing(stores):
+        step.apply(opened, at, _row_width(step), count)
 
 
 def encode(task: int, layout: Any, statistic: Any, share: Any, x: Any, data: Any, bad: Any) -> None:
@@ -97,6 +100,7 @@ def _block_geometry(layout: Layout, length: Lanes) -> tuple[Lanes, Lanes]:
 
 @traced
 def _measure(layout: Layout, x: Buffer, start: Lanes, at: Lanes, count: Any, partial: Any) -> Any:
+    prefetch.py_func(x, start + at + _ENCODE_LOOKAHEAD)
     site = Site((), at.to(UINT64) + iota(WIDTH, UINT64))
     terms = layout.statistic.apply(site, x.load(start + at, WIDTH, count).to(FLOAT32))
     return accumulate(layout.statistic, partial, terms, count)
@@ -150,7 +154,7 @@ def embedding_bag(task: int, layout: Any, share: Any, data: Any, bags: Any, y: A
         total[:] = 0
         for i in range(start, stop):
             upcoming = _item(indices, min(i + _LOOKAHEAD, indices.size - 1)) * row_bytes
-            for byte in range(upcoming & -_CACHE_LINE, upcoming + row_bytes, _CACHE_LINE):
+            for byte in range(upcoming & -CACHE_LINE, upcoming + row_bytes, CACHE_LINE):
                 prefetch(data, byte)
             for part in range(blocks_per_row):
                 block = _item(indices, i) * blocks_per_row + part

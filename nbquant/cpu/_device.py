@@ -12,14 +12,17 @@ from nbquant._dtypes import FLOAT64
 from nbquant._layouts.bits import RowStep
 from nbquant._layouts.layout import Layout
 from nbquant.cpu import _codec
+from nbquant.cpu._caches import aligned_empty, stores_for
 from nbquant.cpu._compiler import Stage, bind
 from nbquant.cpu._launch import launch
 from nbquant.cpu._plan import TASK_SIZE, Plan, flat_plan, plan
-from nbquant.cpu._sweep import across_blocks, along_blocks
+from nbquant.cpu._sweep import Short, across_blocks, along_blocks
 from nbquant.cpu._target import WIDTH
 
 #: Beyond this many elements a block leaves the cache between two passes, and is better shared out.
 _LARGEST_FUSED_SPAN = 1 << 18
+#: How many elements ahead a reduction asks for its input.
+_LOOKAHEAD = 512
 
 
 class CpuDevice(Device):
@@ -46,9 +49,9 @@ class CpuDevice(Device):
         if not totals:
             launch(layout.tasks, grid.size, _stage(job, layout))
             return ()
-        copies = layout.share.pieces * layout.repeats
-        partial = tuple([np.empty((copies, size), total.dtype) for total in totals])
-        launch(layout.tasks, grid.size, _stage(job, layout, partial))
+        copies = (layout.share.pieces, layout.repeats)
+        partial = tuple([aligned_empty((*copies, size), total.dtype) for total in totals])
+        launch(layout.tasks, grid.size, _stage(job, layout, partial, _LOOKAHEAD))
         return tuple(map(_merge, totals, partial))
 
     def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
@@ -60,7 +63,7 @@ class CpuDevice(Device):
         statistics = tuple(
             chosen[i].view(total.dtype)
             if i < len(chosen) and chosen[i].itemsize == total.dtype.itemsize
-            else np.empty(grid.blocks, total.dtype)
+            else aligned_empty((grid.blocks,), total.dtype)
             for i, total in enumerate(statistic.totals)
         )
         by_block = flat_plan(grid.blocks, layout.share.total_span)
@@ -69,7 +72,8 @@ class CpuDevice(Device):
             grid.size,
             _stage(Job(statistic, job.inputs), layout, statistics),
             _stage(Job(choose, statistics, chosen, uniform=job.uniform[:1]), by_block),
-            _stage(job, layout),
+            # While this stage computes, the next task's input comes in.
+            _stage(job, layout, lookahead=layout.share.span),
         )
 
     def transcode(
@@ -78,7 +82,9 @@ class CpuDevice(Device):
         if rows and columns:
             rows_per_task, pieces = max(TASK_SIZE // columns, 1), -(-columns // TASK_SIZE)
             share = (rows, columns, rows_per_task, TASK_SIZE, pieces)
-            stage = bind(_codec.transcode, step, share, source, destination)
+            stage = bind(
+                _codec.transcode, step, stores_for((destination,)), share, source, destination
+            )
             launch(-(-rows // rows_per_task) * pieces, rows * columns, stage)
 
     def encode(
@@ -109,7 +115,7 @@ class CpuDevice(Device):
         launch(-(-len(y) // bags_per_task), work, stage)
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        return np.empty(shape, dtype)
+        return aligned_empty(shape, dtype)
 
     def copy(self, destination: np.ndarray, source: np.ndarray) -> None:
         np.copyto(destination, source)
@@ -130,12 +136,14 @@ class CpuDevice(Device):
 HOST = CpuDevice()
 
 
-def _stage(job: Job, layout: Plan, totals: tuple[np.ndarray, ...] = ()) -> Stage:
-    row, operands = layout.row, (layout.geometry, *job, totals)
-    if row.block == 1 < row.length:
-        return bind(across_blocks, *operands, None)
-    if row.block < min(WIDTH, row.length) and not totals:
-        return bind(across_blocks, *operands, row.block)
+def _stage(
+    job: Job, layout: Plan, totals: tuple[np.ndarray, ...] = (), lookahead: int | None = None
+) -> Stage:
+    operands = (layout.geometry, (stores_for(job.outputs), lookahead), *job, totals)
+    length, block = layout.row[:2]
+    fills_vectors = block < WIDTH and length >= block * WIDTH and not isinstance(job.step, Tally)
+    if block == 1 < length or fills_vectors:
+        return bind(across_blocks, *operands, Short(block))
     return bind(along_blocks, *operands)
 
 
@@ -143,8 +151,9 @@ _UFUNCS = {"min": np.minimum, "max": np.maximum, "add": np.add}
 
 
 def _merge(total: Total, copies: np.ndarray) -> np.ndarray:
-    if len(copies) == 1:
-        return copies[0]
-    precise = FLOAT64 if total.dtype.kind == "f" else total.dtype
+    """Combines the copies that the pieces of a span, and the joined rows, have of a total."""
+    if copies.shape[:2] == (1, 1):
+        return copies[0, 0]
+    merge, precise = _UFUNCS[total.operation].reduce, FLOAT64 if total.dtype.kind == "f" else None
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.asarray(_UFUNCS[total.operation].reduce(copies, 0, precise), total.dtype)
+        return np.asarray(merge(merge(copies, 0, precise)), total.dtype)

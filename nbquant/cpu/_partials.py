@@ -18,13 +18,13 @@ def identities(step: Step) -> tuple[Lanes, ...]:
     return tuple(constant([total.identity] * WIDTH, total.dtype) for total in folded_totals(step))
 
 
-def active(term: Lanes, count: Lanes | None, otherwise: float) -> Lanes:
+def active(term: Lanes, count: Lanes | None, otherwise: Lanes | float) -> Lanes:
     """`term` in the first `count` lanes."""
     return term if count is None else where(iota(WIDTH) < count.to(INT32), term, otherwise)
 
 
 def accumulate(step: Step, partial: Any, terms: Any, count: Lanes | None) -> tuple[Lanes, ...]:
-    triples = zip(step.totals, partial, terms, strict=True)
+    triples = zip(folded_totals(step), partial, terms, strict=True)
     return tuple(t.combine(active(term, count, t.identity), old) for t, old, term in triples)
 
 

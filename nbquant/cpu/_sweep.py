@@ -1,14 +1,28 @@
 """The two traversals that run any `Step`: with vectors along the blocks, or across them.
 
 Both read memory once, in order, a row of the grid at a time. Their operands are a `Plan`'s
-geometry, the fields of a `Job`, and the arrays for its totals.
+geometry, how to treat the caches, the fields of a `Job`, and the arrays for its totals.
 """
 
+from functools import reduce
+from itertools import islice
 from typing import Any
 
 from nbquant._arithmetic.step import Site, Step, Tally, locate_row
-from nbquant._dtypes import INT32, INT64, UINT64
-from nbquant._lanes import Buffer, Lanes, constant, iota, minimum, traced, where
+from nbquant._dtypes import INT64, UINT64
+from nbquant._lanes import (
+    Buffer,
+    Lanes,
+    Static,
+    clamp,
+    concatenate,
+    constant,
+    iota,
+    minimum,
+    static,
+    traced,
+)
+from nbquant.cpu._caches import finish_stores, prefetch, storing, through_memory
 from nbquant.cpu._partials import (
     accumulate,
     active,
@@ -24,6 +38,7 @@ from nbquant.cpu._target import WIDTH
 def along_blocks(
     task: int,
     geometry: Any,
+    caching: Any,
     step: Any,
     inputs: Any,
     outputs: Any,
@@ -33,11 +48,11 @@ def along_blocks(
 ) -> None:
     """For blocks that are long within a row: all the lanes of a vector share their params."""
     share, axes = geometry
-    memory = (inputs, outputs)
     at, stop, totals, first, last = _claim(share, task, totals)
     for total in range(first, last, WIDTH):
         _reset(step, totals, total, min(last - total, WIDTH))
     columns, length, _, index_stride = axes[-1]
+    memory = (inputs, outputs, totals, caching)
     shared, staged = _load_params(uniform, 0), staging(step)
     row, column = divmod(at, columns)
     while at < stop:
@@ -57,10 +72,10 @@ def along_blocks(
                 place = (params, shared, origin, index_stride, block + batch)
                 partial = identities(step)
                 while at + WIDTH <= end:
-                    partial = _visit(step, memory, totals, place, at, None, partial)
+                    partial = _visit_along(step, memory, place, at, None, partial)
                     at += WIDTH
                 if at < end:
-                    partial = _visit(step, memory, totals, place, at, end - at, partial)
+                    partial = _visit_along(step, memory, place, at, end - at, partial)
                 store_all(staged, batch * WIDTH, None, partial)
                 at = end
                 block_stop += length
@@ -69,11 +84,20 @@ def along_blocks(
             block += batch
         row += 1
         column = 0
+    finish_stores(caching[0])
+
+
+@static
+class Short(Static):
+    """A block length below `WIDTH`. Knowing it lets fixed shuffles map lanes to blocks."""
+
+    length: int
 
 
 def across_blocks(
     task: int,
     geometry: Any,
+    caching: Any,
     step: Any,
     inputs: Any,
     outputs: Any,
@@ -82,36 +106,34 @@ def across_blocks(
     totals: Any,
     short: Any,
 ) -> None:
-    """For blocks that are short within a row: each lane has its own params.
-
-    `short` is None if blocks are one element long. Otherwise it is their length, and the step must
-    have no totals.
-    """
+    """For blocks that are short within a row: takes a vector's worth of blocks at a time."""
     share, axes = geometry
-    memory = (inputs, outputs)
     at, stop, totals, first, last = _claim(share, task, totals)
     for total in range(first, last, WIDTH):
         _reset(step, totals, total, min(last - total, WIDTH))
-    columns, length, _, index_stride = axes[-1]
-    shared, reciprocal = _load_params(uniform, 0), _reciprocal(short)
+    columns, _, _, index_stride = axes[-1]
+    memory = (inputs, outputs, totals, caching)
+    shared, length = _load_params(uniform, 0), _length_of(short)
+    # A block that two tasks share goes to the second.
+    at -= at % columns % length
+    if stop < share[0]:
+        stop -= stop % columns % length
     row, column = divmod(at, columns)
     while at < stop:
         block, index = locate_row(axes, row)
-        origin = index - row * columns * index_stride
+        block += column // length
+        place = (per_block, shared, index - row * columns * index_stride, index_stride)
         row_stop = min(at - column + columns, stop)
-        block_start = at
-        if column:
-            block += column // length
-            block_start -= column % length
-        place = (per_block, shared, origin, index_stride, block, block_start, short, reciprocal)
-        while at + WIDTH <= row_stop:
-            _visit_across(step, memory, totals, place, at, None)
-            at += WIDTH
+        while at + WIDTH * length <= row_stop:
+            _visit_across(step, short, memory, place, block, at, None)
+            at += WIDTH * length
+            block += WIDTH
         if at < row_stop:
-            _visit_across(step, memory, totals, place, at, row_stop - at)
+            _visit_across(step, short, memory, place, block, at, row_stop - at)
         at = row_stop
         row += 1
         column = 0
+    finish_stores(caching[0])
 
 
 @traced
@@ -119,7 +141,7 @@ def _claim(share: Any, task: Lanes, totals: Any) -> tuple[Any, ...]:
     """The task's elements, its own copy of the totals, and the range of them that it fills."""
     size, span, piece, pieces, total_size, total_span = share
     group, part = task // pieces, task % pieces
-    start = group * span + part * piece
+    start = minimum(group * span + part * piece, size)
     stop = minimum(minimum(start + piece, (group + 1) * span), size)
     own = tuple(total.view(total.dtype, part * total_size) for total in totals)
     return start, stop, own, group * total_span, minimum((group + 1) * total_span, total_size)
@@ -137,61 +159,42 @@ def _load_params(params: Any, block: Lanes) -> tuple[Any, ...]:
 
 
 @traced
-def _visit(
-    step: Step, memory: Any, totals: Any, place: Any, at: Lanes, count: Lanes | None, partial: Any
-) -> tuple[Lanes, ...]:
-    """Applies the step to one vector, or to its first `count` lanes, and adds to `partial`."""
-    inputs, outputs = memory
+def _length_of(short: Short) -> Lanes:
+    return constant(short.length, INT64)
+
+
+def _visit(step: Step, memory: Any, place: Any, at: Lanes, count: Lanes | None) -> Any:
+    """Applies the step to one vector, or to its first `count` lanes, and returns the terms."""
+    inputs, outputs, totals, (stores, lookahead) = memory
     params, shared, origin, index_stride, block = place
     index = (origin + at * index_stride).to(UINT64) + iota(WIDTH, UINT64) * index_stride.to(UINT64)
+    if lookahead is not None:
+        prefetch.py_func(inputs[0], at + lookahead)
     values = (buffer.load(at, WIDTH, count) for buffer in inputs)
     results = step.apply(Site((*params, *shared), index), *values)
-
     if isinstance(step, Tally):
         for bin, weight in results:
-            _scatter_add(totals[0], block * step.bins + bin.to(INT64), active(weight, count, 0))
+            # Idle lanes add nothing to the first lane's block, which is this task's to write.
+            first_bin = block * step.bins
+            index = active(first_bin + bin.to(INT64), count, first_bin[0])
+            _scatter_add(totals[0], index, active(weight, count, 0))
         return ()
-    store_all.py_func(outputs, at, count, results[: len(outputs)])
-    return accumulate(step, partial, results[len(outputs) :], count)
+    with storing(stores):
+        store_all.py_func(outputs, at, count, results[: len(outputs)])
+    return results[len(outputs) :]
 
 
 def _scatter_add(counts: Buffer, index: Lanes, weight: Lanes) -> None:
-    for lane in range(WIDTH):
-        counts.store(index[lane], counts.load(index[lane]) + weight[lane])
+    positions, amounts = through_memory(index), through_memory(weight)
+    for _ in range(0, WIDTH, 8):
+        # A load may have to wait for the addresses of earlier stores, so several are read ahead.
+        for position in list(islice(positions, 8)):
+            counts.store(position, counts.load(position) + next(amounts))
 
 
 @traced
-def _reciprocal(length: Lanes | None) -> Lanes | None:
-    """`n * reciprocal >> 32` is `n // length`, as long as `n * length` is below 2**32."""
-    return None if length is None else constant(1 << 32, INT64) // length + 1
-
-
-@traced
-def _visit_across(step: Step, memory: Any, totals: Any, place: Any, at: Lanes, count: Any) -> None:
-    per_block, shared, origin, index_stride, block, block_start, length, reciprocal = place
-    offset = at - block_start
-    if length is None:
-        block, lanes, available = block + offset, iota(WIDTH), count
-    else:
-        passed = offset * reciprocal >> 32
-        phase = (offset - passed * length).to(INT32)
-        lanes = (phase + iota(WIDTH)) * ((reciprocal >> 16) + 1).to(INT32) >> 16
-        block += passed
-    if count is not None:
-        # Lanes beyond the row must not name blocks beyond it.
-        lanes = where(iota(WIDTH) < count.to(INT32), lanes, 0)
-
-    def load(param: Buffer) -> Lanes:
-        if length is None:
-            return param.load(block, WIDTH, available)
-        return param.load(block, WIDTH, minimum(param.length - block, WIDTH)).take(lanes)
-
-    params = tuple(None if param is None else load(param) for param in per_block)
-    folded = totals if folded_totals(step) else ()
-    partial = tuple(total.load(block, WIDTH, count) for total in folded)
-    place = (params, shared, origin, index_stride, block + lanes.to(INT64))
-    partial = _visit.py_func(step, memory, totals, place, at, count, partial)
-    store_all.py_func(folded, block, count, partial)
+def _visit_along(step: Step, memory: Any, place: Any, at: Lanes, count: Any, partial: Any) -> Any:
+    return accumulate(step, partial, _visit(step, memory, place, at, count), count)
 
 
 @traced
@@ -199,3 +202,36 @@ def _fold_into(step: Step, totals: Any, block: Lanes, count: Lanes, staged: Any)
     for total, buffer, rows in zip(folded_totals(step), totals, staged, strict=False):
         folded = fold_rows(total, rows)
         buffer.store(block, total.combine(buffer.load(block, WIDTH, count), folded), count)
+
+
+@traced
+def _visit_across(
+    step: Step, short: Short, memory: Any, place: Any, block: Lanes, at: Lanes, count: Any
+) -> None:
+    """Visits `WIDTH` blocks, or those that hold the first `count` elements."""
+    per_block, *common = place
+    length = short.length
+    blocks = None if count is None else (count + (length - 1)) // length
+    loaded = [None if param is None else param.load(block, WIDTH, blocks) for param in per_block]
+    vectors = []
+    for start in range(0, WIDTH * length, WIDTH):
+        owners = [i // length for i in range(start, start + WIDTH)]
+        params = [None if param is None else param[owners] for param in loaded]
+        left = None if count is None else clamp(count - start, 0, WIDTH)
+        site = (params, *common, block + constant(owners, INT64))
+        terms = _visit(step, memory, site, at + start, left)
+        vectors.append(accumulate(step, identities.py_func(step), terms, left))
+    for total, buffer, *parts in zip(folded_totals(step), memory[2], *vectors, strict=False):
+        terms = _joined(parts)
+        by_position = (terms[i : WIDTH * length : length] for i in range(length))
+        buffer.store(
+            block, reduce(total.combine, by_position, buffer.load(block, WIDTH, blocks)), blocks
+        )
+
+
+def _joined(vectors: list[Lanes]) -> Lanes:
+    """One vector that starts with the lanes of all these."""
+    while len(vectors) > 1:
+        padded = [*vectors, vectors[-1]]
+        vectors = [concatenate(*padded[i : i + 2]) for i in range(0, len(vectors), 2)]
+    return vectors[0]

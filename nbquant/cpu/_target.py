@@ -8,7 +8,7 @@ from numba import config
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 
-from nbquant._lanes import Buffer, Emitter, Lanes, current_emitter, register_emitter, traced
+from nbquant._lanes import Emitter, register_emitter
 from nbquant._lanes.emitter import I32
 
 #: The features that Numba compiles for, which `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can narrow.
@@ -29,6 +29,8 @@ _ARCHITECTURE = llvmlite.binding.get_process_triple().split("-")[0]
 class CpuEmitter(Emitter):
     converts_half = "f16c" in FEATURES or _ARCHITECTURE in ("aarch64", "arm64")
     permute_width = WIDTH if "avx2" in FEATURES else 0
+    #: While this is set, whole vectors are stored around the caches.
+    streaming = False
 
     def permute(self, table: Any, index: Any) -> Any:
         if table.type.count != self.permute_width or table.type.element not in _32_BIT_TYPES:
@@ -36,6 +38,22 @@ class CpuEmitter(Emitter):
         name = "llvm.x86.avx512.permvar.si.512" if WIDTH == 16 else "llvm.x86.avx2.permd"
         permuted = self.call(name, index.type, self.builder.bitcast(table, index.type), index)
         return self.builder.bitcast(permuted, table.type)
+
+    def store(self, pointer: Any, value: Any, mask: Any = None) -> None:
+        builder = self.builder
+        size = value.type.get_abi_size(self.context.target_data) if self.streaming else 0
+        if mask is not None or size < 32 or size % _STREAM_ALIGNMENT:
+            return super().store(pointer, value, mask)
+        misaligned = builder.and_(builder.ptrtoint(pointer, I32), I32(_STREAM_ALIGNMENT - 1))
+        with builder.if_else(cgutils.is_null(builder, misaligned)) as (aligned, otherwise):
+            with aligned:
+                store = builder.store(value, pointer, align=_STREAM_ALIGNMENT)
+                store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+            with otherwise:
+                # The barriers keep LLVM from merging the two stores, which would drop the hint.
+                builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+                super().store(pointer, value)
+                builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
     def check_bounds(self, index: Any, count: Any, length: Any) -> None:
         if not config.BOUNDSCHECK:
@@ -48,18 +66,8 @@ class CpuEmitter(Emitter):
             self.context.call_conv.return_user_exc(builder, IndexError, ("out of bounds",))
 
 
+_STREAM_ALIGNMENT = 16
 _32_BIT_TYPES = (ir.FloatType(), ir.IntType(32))
-
-
-@traced
-def prefetch(buffer: Buffer, index: Lanes) -> None:
-    """Asks for the cache line of `buffer[index]`, which need not exist."""
-    emitter = current_emitter()
-    address = emitter.builder.bitcast(buffer.address(index), cgutils.voidptr_t)
-    for_reading, keep_in_all_levels, is_data = I32(0), I32(3), I32(1)
-    emitter.call(
-        "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep_in_all_levels, is_data
-    )
 
 
 register_emitter(_ARCHITECTURE, CpuEmitter)

@@ -1,0 +1,78 @@
+"""Hints to the memory system. None of them changes a result."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from nbquant._lanes import Buffer, Lanes, Static, current_emitter, scratch, static, traced
+from nbquant._lanes.emitter import I32
+from nbquant.cpu._target import CpuEmitter
+
+CACHE_LINE = 64
+#: An output this large would only flush the caches, so it is written around them. That also saves
+#: reading each line before it is overwritten.
+_STREAMED_BYTES = 48 << 20
+#: A smaller array is not worth the time that aligning it takes.
+_ALIGNED_BYTES = 16 << 10
+
+
+@static
+class Stores(Static):
+    streaming: bool
+
+
+_CACHED, _STREAMING = Stores(False), Stores(True)
+
+
+def stores_for(outputs: tuple[np.ndarray, ...]) -> Stores:
+    return _STREAMING if outputs and outputs[0].nbytes >= _STREAMED_BYTES else _CACHED
+
+
+@contextmanager
+def storing(stores: Stores) -> Iterator[None]:
+    """Applies `stores` to what is traced inside. The task must end with `finish_stores`."""
+    emitter = current_emitter()
+    if isinstance(emitter, CpuEmitter):
+        emitter.streaming = stores.streaming
+    yield
+    if isinstance(emitter, CpuEmitter):
+        emitter.streaming = False
+
+
+@traced
+def finish_stores(stores: Stores) -> None:
+    if stores.streaming:
+        current_emitter().builder.fence("seq_cst")
+
+
+@traced
+def prefetch(buffer: Buffer, index: Lanes) -> None:
+    """Asks for the cache line of `buffer[index]`, which need not exist."""
+    emitter = current_emitter()
+    address = emitter.builder.bitcast(buffer.address(index), cgutils.voidptr_t)
+    for_reading, in_all_levels, is_data = I32(0), I32(3), I32(1)
+    emitter.call("llvm.prefetch.p0", ir.VoidType(), address, for_reading, in_all_levels, is_data)
+
+
+def through_memory(vector: Lanes) -> Iterator[Lanes]:
+    """The lanes one by one, by way of the stack, which is faster than extracting them."""
+    spilled, size = scratch(vector.dtype, vector.width), vector.dtype.itemsize
+    spilled.store(0, vector)
+    for lane in range(vector.width):
+        # The optimizer would turn a plain load back into an extraction.
+        value = current_emitter().builder.load_atomic(spilled.address(lane), "monotonic", size)
+        yield Lanes(value, vector.dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """Like `np.empty`, but a large array starts on a cache line, so no vector straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGNED_BYTES:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
