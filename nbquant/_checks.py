@@ -60,10 +60,15 @@ def instance(name: str, value: Any, kind: type[_T]) -> _T:
     return value
 
 
+def foreign_dtype_name(value: Any) -> str | None:
+    """The name of a dtype of torch or an array-API library, which prints as `library.name`."""
+    return str(value).rpartition(".")[2] if type(value).__name__ in ("dtype", "DType") else None
+
+
 def dtype(name: str, value: Any, allowed: Collection[np.dtype]) -> np.dtype:
-    """Accepts a dtype, its scalar type or its name."""
+    """Accepts a dtype of any library, its scalar type or its name."""
     try:
-        result = None if value is None else np.dtype(value)
+        result = None if value is None else np.dtype(foreign_dtype_name(value) or value)
     except (TypeError, ValueError):
         result = None
     if result is None or result not in allowed:

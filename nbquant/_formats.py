@@ -260,8 +260,10 @@ def as_format(format: Any) -> Format:
         return format
     if isinstance(format, str):
         name = format.lower()
+    elif foreign_name := _checks.foreign_dtype_name(format):
+        name = foreign_name
     elif isinstance(format, np.dtype) or (
-        isinstance(format, type) and issubclass(format, np.generic)
+        isinstance(format, type) and (issubclass(format, np.generic) or hasattr(format, "dtype"))
     ):
         name = np.dtype(format).name
     else:

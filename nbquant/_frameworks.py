@@ -75,7 +75,9 @@ class Torch(Library):
 
     def __init__(self) -> None:
         torch = self._torch = sys.modules["torch"]
-        self._to_dlpack, self._from_numpy = torch.utils.dlpack.to_dlpack, torch.from_numpy
+        # `Tensor.__dlpack__` spends 2 microseconds on checks before it calls this.
+        self._to_dlpack = getattr(torch._C, "_to_dlpack_versioned", torch.utils.dlpack.to_dlpack)
+        self._from_numpy = torch.from_numpy
         shared = [dtype for dtype in _dlpack.TYPE_CODES if hasattr(torch, dtype.name)]
         #: The dtypes that cross as unsigned bits: those bits, and the other side's dtype.
         self._imports = {
@@ -110,9 +112,7 @@ class Torch(Library):
             raise ValueError("out must not be a lazily negated view")
         if out.requires_grad and self._torch.is_grad_enabled():
             raise ValueError("out must not require gradients, except under torch.no_grad()")
-        device, array = self.take("out", out)
-        # The quick capsule of `take` is of the old kind, which NumPy takes to be read-only.
-        return device, _dlpack.to_numpy(out.detach()) if device.is_host else array
+        return super().take_out(out)
 
     def wrote(self, out: Any) -> None:
         # Autograd can then refuse a backward pass that needs the old values.
@@ -162,7 +162,7 @@ class _JaxHost(CpuDevice):
 
     def export(self, array: np.ndarray) -> Any:
         jax = sys.modules["jax"]
-        if array.dtype.name.startswith("float6"):
+        if array.dtype.name.startswith("float6_"):
             array = array.view(UINT8)
         if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
             raise TypeError(f"JAX cannot hold a result of {array.dtype} without jax_enable_x64")
