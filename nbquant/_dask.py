@@ -100,8 +100,7 @@ def _check_lazy_call(name: str, x: Any, out: Any = None) -> None:
 def _map_chunks(function: Callable[..., Any], name: str, x: Any, qp: QParams, out: Any) -> Any:
     """Applies `function(chunk, its qparams, its place)` lazily, and keeps the chunks of `x`."""
     _check_lazy_call(name, x, out)
-    grid = grid_of(x.shape, _checks.instance("qp", qp, QParams)._granularity)
-    qp._for_grid(HOST, grid, None)
+    _checks.instance("qp", qp, QParams)._check_fits(grid_of(x.shape, qp._granularity))
     # A call on no values checks the other arguments now, rather than on a worker.
     nowhere = [(0, 0)] * x.ndim
     sample = function(np.zeros((0,) * x.ndim, x.dtype), _qparams_at(qp, nowhere), nowhere)

@@ -12,6 +12,7 @@ from nbquant._arithmetic.equation import Rule, checked_rule
 from nbquant._arithmetic.scales import StoreScale, WholeScale, zero_point_dtype
 from nbquant._arrays import export_copy, take
 from nbquant._blocks import Block, Granularity, Grid, Order
+from nbquant._descriptions import settings_text
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, UINT8
 from nbquant._formats import NAMED, Float, Format, FormatLike, Int, as_format
@@ -46,13 +47,23 @@ class QParams:
     a float format becomes infinite, or NaN if the format has no infinity.
     """
 
-    __slots__ = ("_copies", "_granularity", "_home", "_rule", "_scale_format", "_scales")
+    __slots__ = (
+        "_copies",
+        "_granularity",
+        "_home",
+        "_portable",
+        "_rule",
+        "_scale_format",
+        "_scales",
+    )
     _rule: Rule
     _granularity: Granularity
     _scale_format: np.dtype
     _home: Device
     _scales: Scales
     _copies: dict[Hashable, Scales]
+    #: The settings as text, and arrays of NumPy's or the home's library: what a tracer can read.
+    _portable: tuple[str, tuple[Any, ...]]
 
     def __init__(
         self,
@@ -119,10 +130,9 @@ class QParams:
         home: Device,
         scales: Scales,
     ) -> None:
-        for array in scales:
-            if isinstance(array, np.ndarray):
-                array.flags.writeable = False
-        fields = ({home.name: scales}, granularity, home, rule, scale_format, scales)
+        arrays = scales if home.is_host else (a if a is None else home.export(a) for a in scales)
+        portable = settings_text(rule, granularity), tuple(arrays)
+        fields = ({home.name: scales}, granularity, home, portable, rule, scale_format, scales)
         for name, value in zip(QParams.__slots__, fields, strict=True):
             object.__setattr__(self, name, value)
 
@@ -155,10 +165,7 @@ class QParams:
     @property
     def scale(self) -> Any:
         """Each block's scale, as float32, with the tensor scale multiplied in."""
-        block, _, tensor = self._scales
-        if tensor is None:
-            return self._exported(block)
-        return self._mapped_scale(Job(WholeScale(), (), uniform=(tensor,)), FLOAT32)
+        return self._exported(self._whole_scale())
 
     @property
     def zero_point(self) -> Any:
@@ -172,7 +179,12 @@ class QParams:
     @property
     def stored_scale(self) -> Any:
         """Each block's scale as `scale_format`. `scale` is this times `tensor_scale`."""
-        return self._mapped_scale(Job(StoreScale(self._scale_format), ()), self._scale_format)
+        dtype = self._scale_format
+        stored = self._mapped_scale(Job(StoreScale(dtype), ()), dtype)
+        result = self._home.export(stored)
+        # A library that lacks the dtype would get bits, which `from_stored` takes for E8M0.
+        is_exact = dtype == E8M0 or take("stored_scale", result)[1].dtype == dtype
+        return result if is_exact else self._home.download(stored)
 
     @property
     def tensor_scale(self) -> Any:
@@ -205,13 +217,23 @@ class QParams:
         return self._rule.saturate
 
     def _exported(self, array: Array) -> Any:
-        return array if self._home is HOST else export_copy(self._home, array)
+        if self._home is not HOST:
+            return export_copy(self._home, array)
+        view = array.view()
+        view.flags.writeable = False
+        return view
 
-    def _mapped_scale(self, job: Job, dtype: np.dtype) -> Any:
+    def _whole_scale(self) -> Array:
+        block, _, tensor = self._scales
+        if tensor is None:
+            return block
+        return self._mapped_scale(Job(WholeScale(), (), uniform=(tensor,)), FLOAT32)
+
+    def _mapped_scale(self, job: Job, dtype: np.dtype) -> Array:
         block = self._home.dense(self._scales.block)
         result = self._home.empty(block.shape, dtype)
         self._home.map(job._replace(inputs=(block,), outputs=(result,)))
-        return self._home.export(result)
+        return result
 
     def _on(self, device: Device) -> Scales:
         """The arrays on `device`, where they are copied once."""
@@ -221,14 +243,17 @@ class QParams:
             scales = self._copies[device.name] = Scales(*arrays)
         return scales
 
-    def _for_grid(self, device: Device, grid: Grid, order: Order) -> Scales:
-        """The arrays as the operands of a job."""
-        scales = block, zero, tensor = self._on(device)
-        if block.shape != grid.scale_shape:
+    def _check_fits(self, grid: Grid) -> None:
+        if self._scales.block.shape != grid.scale_shape:
             raise ValueError(
                 f"scale must have shape {grid.scale_shape} for this input with axis={self.axis} "
-                f"and block={self.block}, not {block.shape}"
+                f"and block={self.block}, not {self._scales.block.shape}"
             )
+
+    def _for_grid(self, device: Device, grid: Grid, order: Order) -> Scales:
+        """The arrays as the operands of a job."""
+        self._check_fits(grid)
+        scales = block, zero, tensor = self._on(device)
         if block.ndim < 2:
             return scales
         return Scales(
@@ -269,8 +294,9 @@ class QParams:
 
     def __repr__(self) -> str:
         fields = [repr(self.format)]
-        for name in ("scale", "zero_point"):
-            values = _host_numbers(name, getattr(self, name))[1]
+        scale, zero = self._home.download(self._whole_scale()), self._scales.zero
+        zero = np.zeros(scale.shape, int) if zero is None else self._home.download(zero)
+        for name, values in ("scale", scale), ("zero_point", zero):
             fields.append(f"{name}={values if values.size <= 4 else f'<{values.shape} array>'!s}")
         for name, default in _OPTIONS.items():
             if getattr(self, name) != default:

@@ -1,6 +1,5 @@
 """`save` and `load`: how each kind of value is described in a file's manifest."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 from nbquant import _checks
 from nbquant._archive import Reader, Writer, reading
 from nbquant._arrays import take
-from nbquant._formats import Codebook, Float, Format, Int
+from nbquant._descriptions import format_fields, format_from
 from nbquant._observers import HistogramObserver, MinMaxObserver, MovingAverageObserver, Observer
 from nbquant._qparams import QParams, Quantized
 from nbquant._scheme import Scheme
@@ -67,10 +66,19 @@ def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
             zero_point=np.asarray(zero_point),
             tensor_scale=options.pop("tensor_scale"),
         )
-        return {"type": "QParams", "format": _fields(format), "options": options, "parts": arrays}
+        return {
+            "type": "QParams",
+            "format": format_fields(format),
+            "options": options,
+            "parts": arrays,
+        }
     if isinstance(value, Scheme):
         options = value.__getstate__()
-        return {"type": "Scheme", "format": _fields(options.pop("format")), "options": options}
+        return {
+            "type": "Scheme",
+            "format": format_fields(options.pop("format")),
+            "options": options,
+        }
     if type(value) in _OBSERVERS.values():
         state = parts(scheme=value.scheme, **value.state_dict())
         return {"type": kind, "options": value._options(), "parts": state}
@@ -90,18 +98,8 @@ def _rebuild(reader: Reader, entry: dict[str, Any]) -> Any:
     if kind == "Quantized":
         return Quantized(**parts)
     if kind == "QParams":
-        return QParams.from_stored(_format(**entry["format"]), **parts, **options)
+        return QParams.from_stored(format_from(**entry["format"]), **parts, **options)
     if kind == "Scheme":
-        return Scheme(_format(**entry["format"]), **options)
+        return Scheme(format_from(**entry["format"]), **options)
     observer = _OBSERVERS[_checks.choice("an observer's type", kind, _OBSERVERS)]
     return observer(parts.pop("scheme"), **options).load_state_dict(parts)
-
-
-def _fields(format: Format) -> dict[str, Any]:
-    return {"type": type(format).__name__, **dataclasses.asdict(format)}
-
-
-def _format(type: str, **fields: Any) -> Format:
-    if _checks.choice("a format's type", type, ("Int", "Float", "Codebook")) == "Int":
-        return Int.between(fields["min"], fields["max"])
-    return Float(**fields) if type == "Float" else Codebook(**fields)

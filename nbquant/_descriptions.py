@@ -1,0 +1,35 @@
+"""Formats, rules and granularities as plain data, for files and for compiled graphs."""
+
+import dataclasses
+import functools
+import json
+from typing import Any
+
+from nbquant import _checks
+from nbquant._arithmetic.equation import Rule, checked_rule
+from nbquant._blocks import Granularity
+from nbquant._formats import Codebook, Float, Format, Int
+
+
+def format_fields(format: Format) -> dict[str, Any]:
+    return {"type": type(format).__name__, **dataclasses.asdict(format)}
+
+
+def format_from(type: str, **fields: Any) -> Format:
+    if _checks.choice("a format's type", type, ("Int", "Float", "Codebook")) == "Int":
+        return Int.between(fields["min"], fields["max"])
+    return Float(**fields) if type == "Float" else Codebook(**fields)
+
+
+@functools.lru_cache(maxsize=1024)
+def settings_text(rule: Rule, granularity: Granularity) -> str:
+    """All of `QParams` but its arrays. Exported graphs hold this text, so its keys must stay."""
+    options = {name: getattr(rule, name) for name in ("rounding", "arithmetic", "saturate")}
+    return json.dumps({"format": format_fields(rule.format), **options, **granularity._asdict()})
+
+
+@functools.lru_cache(maxsize=1024)
+def settings_from(text: str) -> tuple[Rule, Granularity]:
+    fields = json.loads(text)
+    granularity = Granularity.checked(fields.pop("axis"), fields.pop("block"))
+    return checked_rule(format_from(**fields.pop("format")), **fields), granularity
