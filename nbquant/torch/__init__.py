@@ -1,0 +1,7 @@
+"""Quantization-aware training in PyTorch."""
+
+from nbquant.torch._functional import fake_quantize
+from nbquant.torch._learned import LearnableFakeQuantize
+from nbquant.torch._observed import FakeQuantize
+
+__all__ = ["FakeQuantize", "LearnableFakeQuantize", "fake_quantize"]

@@ -1,0 +1,50 @@
+"""From `QParams` to the operators, in code that `torch.compile` can trace."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbquant import _checks
+from nbquant._arrays import take
+from nbquant._qparams import QParams
+from nbquant.torch import _ops
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def fake_quantize(x: Tensor, qp: QParams, *, seed: int | None = None) -> Tensor:
+    """`nbquant.fake_quantize`, whose gradient passes wherever the clamp changed nothing.
+
+    Without a `seed`, stochastic rounding draws one from torch's CPU generator.
+    """
+    check_input(x)
+    operands = operands_of(_checks.instance("qp", qp, QParams), x)
+    if x.requires_grad and torch.is_grad_enabled():
+        return _ops.fake_quantize_with_mask(x, *operands, seed_tensor(qp.rounding, seed))[0]
+    return _ops.fake_quantize(x, *operands, seed_tensor(qp.rounding, seed))
+
+
+def check_input(x: Any) -> None:
+    if _checks.instance("x", x, Tensor).dtype not in _FLOATS:
+        raise TypeError(f"x must be a tensor of float16, bfloat16, float32, float64, not {x.dtype}")
+
+
+def operands_of(qp: QParams, x: Tensor | None = None) -> tuple[Any, ...]:
+    """The qparams as an operator takes them. The tensors share their memory: never change them."""
+    settings, arrays = qp._portable
+    if x is not None and x.is_cuda and not torch.compiler.is_compiling():
+        # The qparams keep this copy, whereas the operator would make one on every call.
+        device = take("x", x)[0]
+        return *(None if a is None else device.export(a) for a in qp._on(device)), settings
+    return *(None if a is None else torch.as_tensor(a) for a in arrays), settings
+
+
+def seed_tensor(rounding: str, seed: int | None = None) -> Tensor | None:
+    if seed is not None:
+        seed = _checks.integer("seed", seed, 0, 2**64 - 1)
+    if rounding != "stochastic":
+        return None
+    if seed is None:
+        return torch.randint(2**62, (), device="cpu")
+    return torch.tensor(seed if seed < 2**63 else seed - 2**64, device="cpu")

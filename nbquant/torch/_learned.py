@@ -1,0 +1,169 @@
+"""`LearnableFakeQuantize`: qparams that are trained by gradient descent."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from nbquant import _checks
+from nbquant._arithmetic.scales import middle, zero_point_dtype
+from nbquant._choose import choose_qparams
+from nbquant._descriptions import settings_text
+from nbquant._dtypes import E8M0, FLOAT32
+from nbquant._qparams import QParams
+from nbquant._scheme import Scheme
+from nbquant.torch import _ops
+from nbquant.torch._functional import check_input, fake_quantize, operands_of, seed_tensor
+
+
+class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
+    """Learned step size quantization (LSQ; Esser et al., 2020).
+
+    The parameters `scale` and, unless the mapping is symmetric, `zero_point` start from what
+    `scheme` chooses for the first input. They stay float32, and are applied as the nearest values
+    that the scheme allows, which `qparams` returns. Their gradients are multiplied by
+    `grad_factor`: by default `1 / sqrt(values per scale * largest code)`.
+    """
+
+    tensor_scale: Tensor | None
+
+    def __init__(self, scheme: Scheme, *, grad_factor: float | None = None) -> None:
+        super().__init__()
+        self._scheme = _checks.instance("scheme", scheme, Scheme)
+        self.grad_factor = (
+            None if grad_factor is None else _checks.finite("grad_factor", grad_factor)
+        )
+        self.scale = _unset_parameter()
+        symmetric, two_level = scheme.mapping == "symmetric", scheme.tensor_scale is not False
+        self.zero_point = None if symmetric else _unset_parameter()
+        self.register_buffer(
+            "tensor_scale", torch.ones((), dtype=torch.float32) if two_level else None
+        )
+        # Plain values, which `torch.compile` can read.
+        self._settings = settings_text(scheme._rule, scheme._granularity)
+        format = scheme._rule.format
+        self._codes = format.min, format.max
+        self._middle = middle(format)
+        self._zero_dtype = getattr(torch, zero_point_dtype(format).name)
+        self._scale_limits = scheme._choose.min_scale, scheme._largest_scale
+        self._powers_of_two = scheme._scale_dtype == E8M0
+        exact = self._powers_of_two or scheme._scale_dtype == FLOAT32
+        self._to_scale_format = None if exact else QParams(scheme.scale_format, 1.0)
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._scheme
+
+    def initialize_parameters(self, x: Tensor) -> None:
+        """Called by torch before the first `forward`."""
+        check_input(x)
+        if not self.has_uninitialized_params():
+            return
+        scale, zero_point, tensor_scale, _ = operands_of(choose_qparams(x, self._scheme))
+        # Parameters that were made in inference mode could never be trained.
+        with torch.inference_mode(False), torch.no_grad():
+            for parameter, start in (self.scale, scale), (self.zero_point, zero_point):
+                if parameter is not None:
+                    parameter.materialize(scale.shape, x.device)
+                    parameter.copy_(start)
+            if tensor_scale is not None:
+                self.tensor_scale = tensor_scale.clone()
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_input(x)
+        factor = self.grad_factor
+        if factor is None:
+            terms = x.numel() / max(self.scale.numel(), 1) * self._codes[1]
+            factor = max(terms, 1.0) ** -0.5
+        scale, zero_point = self._usable_scale(), self._usable_zero_point()
+        scale = _straight_through(self.scale, scale, factor)
+        if self.zero_point is not None:
+            zero_point = _straight_through(self.zero_point, zero_point, factor)
+        seed = seed_tensor(self._scheme.rounding)
+        return _ops.fake_quantize(x, scale, zero_point, self.tensor_scale, self._settings, seed)
+
+    def qparams(self) -> QParams:
+        """The qparams that `forward` applies now. Further training does not change them."""
+        if self.has_uninitialized_params():
+            raise ValueError(
+                "the module must see data first: its qparams start from its first input"
+            )
+        for name, parameter in self.named_parameters():
+            if not parameter.isfinite().all():
+                raise ValueError(f"{name} must be finite: training has diverged")
+        zero_point = self._usable_zero_point()
+        if zero_point is not None and self._scheme.mapping != "float":
+            zero_point = zero_point.to(self._zero_dtype)
+        tensor_scale = None if self.tensor_scale is None else self.tensor_scale.clone()
+        return _ops.as_qparams(
+            self._usable_scale(),
+            zero_point,
+            tensor_scale,
+            self._settings,
+            self._scheme._scale_dtype,
+        )
+
+    def extra_repr(self) -> str:
+        return repr(self._scheme)
+
+    def _usable_scale(self) -> Tensor:
+        scale = self.scale.detach().clamp(*self._scale_limits)
+        if self._powers_of_two:
+            return ((scale.view(torch.int32) + (1 << 22)) & -(1 << 23)).view(torch.float32)
+        return (
+            scale if self._to_scale_format is None else fake_quantize(scale, self._to_scale_format)
+        )
+
+    def _usable_zero_point(self) -> Any:
+        if self.zero_point is None:
+            if self._middle == 0:
+                return None
+            return torch.full_like(self.scale, self._middle, dtype=self._zero_dtype)
+        zero_point = self.zero_point.detach()
+        return (
+            zero_point.clone()
+            if self._scheme.mapping == "float"
+            else zero_point.round().clamp(*self._codes)
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def without_cast(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        return super()._apply(without_cast, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # Neither `torch.load` nor safetensors takes an uninitialized parameter.
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.has_uninitialized_params():
+            destination.update(
+                {prefix + name: torch.empty(0) for name, _ in self.named_parameters()}
+            )
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        *errors: list[str],
+    ) -> None:
+        keys = {prefix + name for name, _ in self.named_parameters()}
+        empty = {key for key in keys & state_dict.keys() if not state_dict[key].numel()}
+        skipped = empty if self.has_uninitialized_params() else set()
+        rest = {key: value for key, value in state_dict.items() if key not in skipped}
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, *errors)
+        missing_keys[:] = [key for key in missing_keys if key not in skipped]
+
+
+def _unset_parameter() -> nn.UninitializedParameter:
+    return nn.UninitializedParameter(dtype=torch.float32)  # type: ignore[call-arg]
+
+
+def _straight_through(parameter: Tensor, value: Tensor, factor: float) -> Tensor:
+    """Exactly `value`, whose gradient goes to `parameter`, times `factor`."""
+    return value + (parameter - parameter.detach()) * factor

@@ -1,0 +1,153 @@
+"""`FakeQuantize`: qparams that follow an observer."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from nbquant import _checks
+from nbquant._observers import Observer
+from nbquant._qparams import QParams
+from nbquant.torch import _ops
+from nbquant.torch._functional import check_input, fake_quantize, operands_of
+
+
+class FakeQuantize(nn.Module):
+    """In training mode, updates `observer` with its input. Then applies the observer's qparams.
+
+    The input passes unchanged for the first `quant_delay` calls in training mode. In eval mode
+    nothing is observed or counted. The module keeps `observer` itself, not a copy.
+    """
+
+    #: What `state_dict` holds besides the observer's state.
+    _SAVED = ("observer_enabled", "fake_quant_enabled", "_delay_left")
+
+    def __init__(self, observer: Observer, quant_delay: int = 0) -> None:
+        super().__init__()
+        self.observer = _checks.instance("observer", observer, Observer)
+        self.observer_enabled = self.fake_quant_enabled = True
+        self._quant_delay = self._delay_left = _checks.integer("quant_delay", quant_delay, 0)
+        self._qparams: QParams | None = None
+        self._chosen_from: object = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_input(x)
+        delayed = self._delay_left > 0
+        if self.training and self.observer_enabled:
+            self._observe(x)
+        if self.training and delayed:
+            self._delay_left -= 1
+        if delayed or not self.fake_quant_enabled:
+            return x
+        return fake_quantize(x, self._current_qparams())
+
+    def qparams(self) -> QParams:
+        """The qparams that `forward` applies, until the observer next changes."""
+        qp = self._current_qparams()
+        scale, zero_point, tensor_scale, settings = operands_of(qp)
+        return _ops.as_qparams(scale, zero_point, tensor_scale, settings, qp._scale_format)
+
+    @property
+    def scale(self) -> Tensor:
+        return self.qparams().scale
+
+    @property
+    def zero_point(self) -> Tensor:
+        return self.qparams().zero_point
+
+    @property
+    def quant_delay(self) -> int:
+        return self._quant_delay
+
+    def enable_observer(self, enabled: bool = True) -> Self:
+        self.observer_enabled = _checks.flag("enabled", enabled)
+        return self
+
+    def disable_observer(self) -> Self:
+        return self.enable_observer(False)
+
+    def enable_fake_quant(self, enabled: bool = True) -> Self:
+        self.fake_quant_enabled = _checks.flag("enabled", enabled)
+        return self
+
+    def disable_fake_quant(self) -> Self:
+        return self.enable_fake_quant(False)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self._prepare_for_eval()
+        return self
+
+    def extra_repr(self) -> str:
+        return f"{self.observer!r}, quant_delay={self._quant_delay}"
+
+    @torch.compiler.disable
+    def _observe(self, x: Tensor) -> None:
+        self.observer.update(x)
+
+    def _current_qparams(self) -> QParams:
+        # An observer replaces its state, and never changes it.
+        if self._qparams is None or self._chosen_from is not self.observer._state:
+            return self._choose_qparams()
+        return self._qparams
+
+    @torch.compiler.disable
+    def _choose_qparams(self) -> QParams:
+        self._qparams, self._chosen_from = self.observer.qparams(), self.observer._state
+        return self._qparams
+
+    def _prepare_for_eval(self) -> None:
+        """Chooses the qparams now, since a compiled graph cannot."""
+        if not self.training and self.observer._state is not None:
+            self._current_qparams()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # State on the host follows the next input to any device. No cast touches it.
+        if not self.observer._device.is_host:
+            self.observer.load_state_dict(self.observer.state_dict())
+            self._prepare_for_eval()
+        return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_qparams": None, "_chosen_from": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._prepare_for_eval()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._SAVED:
+            destination[prefix + name.lstrip("_")] = torch.tensor(getattr(self, name), device="cpu")
+        for name, array in self.observer.state_dict().items():
+            destination[f"{prefix}observer.{name}"] = torch.from_numpy(array)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        rest, inner = dict(state_dict), f"{prefix}observer."
+        keys = {name: prefix + name.lstrip("_") for name in self._SAVED}
+        missing_keys += [key for key in keys.values() if key not in rest]
+        saved = {name: rest.pop(key) for name, key in keys.items() if key in rest}
+        observed = {k.removeprefix(inner): rest.pop(k) for k in state_dict if k.startswith(inner)}
+        try:
+            # An observer that has seen nothing has no keys, but neither has a float checkpoint.
+            if saved or observed:
+                self.observer.load_state_dict(observed)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"in {inner[:-1]}, {error}")
+        else:
+            for name, value in saved.items():
+                setattr(self, name, type(getattr(self, name))(value))
+        self._prepare_for_eval()
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
