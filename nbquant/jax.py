@@ -1,0 +1,135 @@
+"""Quantization-aware training in JAX."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import nbquant
+from nbquant import _checks
+from nbquant._blocks import Granularity, Shape, grid_of
+from nbquant._dtypes import BOOL, COMPUTE_DTYPE
+from nbquant._qparams import QParams, Scales
+from nbquant.cpu._device import HOST
+
+__all__ = ["fake_quantize"]
+
+
+def fake_quantize(x: Any, qp: QParams, *, seed: Any = None) -> jax.Array:
+    """`nbquant.fake_quantize`, whose derivative is 1 wherever the clamp changed nothing, else 0.
+
+    Stochastic rounding needs a `seed`: an integer or a key from `jax.random.key`, traced or not.
+    Under `jit` or `vmap` the kernel runs in a host callback.
+    """
+    x = jnp.asarray(x)
+    _checks.dtype("x's dtype", x.dtype, COMPUTE_DTYPE)
+    _checks.instance("qp", qp, QParams)._check_fits(grid_of(x.shape, qp._granularity))
+    words = None if seed is None else _seed_words(seed)
+    if qp.rounding != "stochastic":
+        return _fake_quantize(qp, x, None)
+    if seed is None:
+        raise ValueError("seed must be given for stochastic rounding, as JAX's functions are pure")
+    return _fake_quantize(qp, x, words)
+
+
+def _seed_words(seed: Any) -> Any:
+    """The low and the high 32 bits, since JAX has no 64-bit integers by default."""
+    if isinstance(seed, jax.Array) and seed.ndim == 0:
+        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+            return jax.random.bits(seed, (2,), jnp.uint32)
+        if jnp.issubdtype(seed.dtype, jnp.integer) and isinstance(seed, jax.core.Tracer):
+            high = seed >> 32 if seed.dtype.itemsize == 8 else jnp.zeros_like(seed)
+            return jnp.stack([seed, high]).astype(jnp.uint32)
+    return np.array(divmod(_checks.integer("seed", seed, 0, 2**64 - 1), 2**32)[::-1], np.uint32)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fake_quantize(qp: QParams, x: jax.Array, words: Any) -> jax.Array:
+    return _call(qp, False, x, words)
+
+
+@_fake_quantize.defjvp
+def _straight_through(qp: QParams, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    x, words = primals
+    y, mask = _call(qp, True, jax.lax.stop_gradient(x), words)
+    return _masked_tangent((x, y, mask), tangents)
+
+
+@jax.custom_jvp
+def _attached(x: jax.Array, y: jax.Array, mask: jax.Array) -> jax.Array:
+    """`y`, as a function of `x` again, so that derivatives of any order see the estimator."""
+    return y
+
+
+@_attached.defjvp
+def _masked_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _attached(*primals), jnp.where(primals[2], tangents[0], 0)
+
+
+def _call(qp: QParams, with_mask: bool, x: jax.Array, words: Any) -> Any:
+    if not any(isinstance(a, jax.core.Tracer) for a in (x, words)) and len(x.devices()) == 1:
+        return nbquant.fake_quantize(x, qp, return_mask=with_mask, seed=_number(words))
+    y, mask = (jax.ShapeDtypeStruct(x.shape, dtype) for dtype in (x.dtype, BOOL))
+    return jax.pure_callback(
+        functools.partial(_on_host, qp, with_mask, x.shape),
+        (y, mask) if with_mask else y,
+        x,
+        words,
+        # Noise depends on an element's index, which must not count the batch.
+        vmap_method="expand_dims" if words is None else "sequential",
+    )
+
+
+_C_LIBRARY = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+
+
+def _float_environment() -> Any:
+    """The calling thread's `fenv_t`, in a buffer larger than any platform's."""
+    environment = (ctypes.c_uint64 * 32)()
+    _C_LIBRARY.fegetenv(environment)
+    return environment
+
+
+_ORDINARY_ENVIRONMENT = _float_environment()
+
+
+@contextlib.contextmanager
+def _with_subnormals() -> Iterator[None]:
+    """XLA's threads flush subnormals to zero, as would every thread that a kernel started there."""
+    environment = _float_environment()
+    _C_LIBRARY.fesetenv(_ORDINARY_ENVIRONMENT)
+    try:
+        yield
+    finally:
+        _C_LIBRARY.fesetenv(environment)
+
+
+@_with_subnormals()
+def _on_host(qp: QParams, with_mask: bool, shape: Shape, x: Any, words: Any) -> Any:
+    x = np.asarray(x)
+    if x.ndim > len(shape):
+        qp = _batched(qp, shape, x.ndim - len(shape))
+    return nbquant.fake_quantize(x, qp, return_mask=with_mask, seed=_number(words))
+
+
+def _batched(qp: QParams, shape: Shape, batch_axes: int) -> QParams:
+    """The same qparams for a batch of arrays of `shape`: tiles that span the leading axes."""
+    tiles = Granularity(block=(None,) * batch_axes + qp._granularity.lengths(shape))
+    scale_shape = (1,) * batch_axes + grid_of(shape, qp._granularity).block_shape
+    block, zero, tensor = qp._on(HOST)
+    zero = None if zero is None else zero.reshape(scale_shape)
+    scales = Scales(block.reshape(scale_shape), zero, tensor)
+    return QParams._trusted(qp._rule, tiles, qp._scale_format, HOST, scales)
+
+
+def _number(words: Any) -> int | None:
+    if words is None:
+        return None
+    low, high = np.asarray(words).tolist()
+    return high << 32 | low
