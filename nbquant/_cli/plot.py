@@ -36,7 +36,8 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     layers = [row for row in rows if len(row.tensor.shape) > 1] or rows
     for index, (scheme, total) in enumerate(totals(rows).items()):
         color, marker = colormaps["tab10"](index % 10), _MARKERS[(index + index // 10) % 5]
-        by_size.plot(total.bits_per_value, _error(total), marker, color=color, label=scheme)
+        point = total.bits_per_value, _error(total)
+        by_size.plot(*point, marker, color=color, label=scheme, fillstyle="none", ms=9, mew=1.6)
         errors = [_error(row.outcomes[scheme]) for row in layers]
         by_layer.plot(errors, color=color, marker=marker, markersize=2.5, linewidth=0.7)
     by_size.set(title="Error against size", xlabel="bits per value, scales included")

@@ -69,8 +69,9 @@ def measure(tensors: Sequence[Tensor], names: Sequence[str], options: Options) -
             reason = "it holds NaN or an infinity" if x.size else "it is empty"
             yield Row(tensor, dict.fromkeys(names, reason))
             continue
-        is_warm = (x.dtype, x.shape) in warmed_up
-        yield Row(tensor, {name: _outcome(codec, x, is_warm) for name, codec in codecs.items()})
+        # A new shape may compile a kernel, which is no part of its speed.
+        runs = 1 if (x.dtype, x.shape) in warmed_up else 3
+        yield Row(tensor, {name: _outcome(codec, x, runs) for name, codec in codecs.items()})
         warmed_up.add((x.dtype, x.shape))
 
 
@@ -87,7 +88,7 @@ def totals(rows: Sequence[Row]) -> dict[str, Measurement]:
 def sample_tensors() -> list[Tensor]:
     """Seeded stand-ins for what networks hold."""
     rng, shape = np.random.default_rng(0), (1024, 2048)
-    outlier_channels = np.where(rng.random(shape[1]) < 0.005, 30, 1)
+    outlier_channels = np.where(rng.random(shape[1]) < 0.005, 0.3, 0.01)
     arrays = {
         "normal weights": 0.02 * rng.standard_normal(shape),
         "heavy-tailed weights": 0.02 * rng.standard_t(4, shape),
@@ -146,15 +147,14 @@ def _codec(name: str, options: Options, tensors: Sequence[Tensor]) -> _Codec:
     return _SchemeCodec(scheme, {tensor.dtype for tensor in tensors})
 
 
-def _outcome(codec: _Codec, x: np.ndarray, is_warm: bool) -> Measurement | str:
-    try:
-        if not is_warm:
-            codec.encode(x)  # Compiling the kernel is no part of its speed.
+def _outcome(codec: _Codec, x: np.ndarray, runs: int) -> Measurement | str:
+    seconds = math.inf
+    for _ in range(runs):
         start = time.perf_counter()
-        encoded = codec.encode(x)
-        seconds = time.perf_counter() - start
-    except ValueError as refusal:
-        return str(refusal)
-    return Measurement(
-        x.size, codec.bits(encoded), seconds, distortion(x, codec.decode(encoded, x))
-    )
+        try:
+            encoded = codec.encode(x)
+        except ValueError as refusal:
+            return str(refusal)
+        seconds = min(seconds, time.perf_counter() - start)
+    lost = distortion(x, codec.decode(encoded, x))
+    return Measurement(x.size, codec.bits(encoded), seconds, lost)
