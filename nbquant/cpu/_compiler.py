@@ -23,6 +23,7 @@ from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from nbquant import _disk_cache
@@ -162,7 +163,8 @@ class DiskCache(NullCache):
         payload = _disk_cache.read(self._key)
         if payload is None:
             return None
-        target_context.refresh()
+        # Finished code needs only the runtime. Refreshing the context would also import SciPy.
+        rtsys.initialize(target_context)
         return CompileResult._rebuild(target_context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, result: Any) -> None:
