@@ -1,7 +1,6 @@
 """Runs the tasks of a job, on Numba's threads where that is worthwhile and safe."""
 
 import functools
-import multiprocessing
 import os
 import threading
 import time
@@ -85,6 +84,8 @@ if hasattr(os, "register_at_fork"):
 
 def _start_threads() -> None:
     """Starts Numba's threading layer without the side effects that it has on the caller."""
+    import multiprocessing
+
     start_method = multiprocessing.get_start_method(allow_none=True)
     # OpenMP resets the thread count of the thread that starts it, which torch shares.
     starter = threading.Thread(target=numba.get_num_threads)
