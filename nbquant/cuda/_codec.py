@@ -1,0 +1,131 @@
+"""The kernels for packed bytes: row by row, encoding, and embedding bags.
+
+A thread takes one piece of a row at a time. Rows of bytes can start anywhere, so each access is as
+wide as its address turns out to allow.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from nbquant._arithmetic.step import Site
+from nbquant._device import Bags
+from nbquant._dtypes import FLOAT32, INT64, UINT64
+from nbquant._lanes import Buffer, Lanes, constant, iota, minimum, where
+from nbquant._layouts.bits import RowStep, row_of
+from nbquant._layouts.layout import Layout
+from nbquant.cuda._control import Variable, each_cta, each_thread, either, loop, when
+from nbquant.cuda._divisor import Divisor
+from nbquant.cuda._plan import Seating
+from nbquant.cuda._target import VECTOR_BYTES, atomic, load
+from nbquant.cuda._team import Seat, Totals
+
+#: The fewest values that fill whole bytes at any number of bits.
+WIDTH = 8
+
+
+def row_width(source: Any, destination: Any) -> int:
+    """The width of `transcode`'s pieces: more than `WIDTH` if that is less than a vector."""
+    return max(VECTOR_BYTES // int(max(source.dtype.itemsize, destination.dtype.itemsize)), WIDTH)
+
+
+def pieces_of(row: RowStep | Layout, columns: int, width: int = WIDTH) -> int:
+    """The number of pieces in a row, on the host."""
+    positions = row.positions(constant(columns, INT64)).value.constant
+    return int(-(-positions // width))
+
+
+def _counts(at: Lanes, width: int, stop: Lanes) -> Iterator[Lanes | None]:
+    """Branches into a whole piece, with no count, and a short last one."""
+    with either(at + width <= stop) as (whole, short):
+        with whole:
+            yield None
+        with short:
+            yield stop - at
+
+
+def transcode(
+    step: RowStep, rows: Lanes, columns: Lanes, pieces: Divisor, source: Buffer, destination: Buffer
+) -> None:
+    width = row_width(source, destination)
+    for number in each_thread(rows * pieces.value):
+        row, piece = pieces.divide(number)
+        opened = step.open(source, destination, row, columns)
+        for count in _counts(piece * width, width, step.positions(columns)):
+            step.apply(opened, piece * width, width, count)
+
+
+def encode(
+    layout: Layout,
+    seating: Seating,
+    tiles: Lanes,
+    blocks: Lanes,
+    length: Lanes,
+    x: Buffer,
+    data: Buffer | None,
+    first_bad: Buffer,
+) -> None:
+    """A team measures a block, then reads it again, from the cache, to write it."""
+    statistic, length = layout.statistic, layout.length(length)
+    for tile in each_cta(tiles):
+        seat = Seat(seating, tile, blocks)
+        values, partial = row_of(x, seat.team, length), Totals(statistic)
+        first, stride = where(seat.exists, seat.rank * WIDTH, length), seat.size.to(INT64) * WIDTH
+        for at in loop(first, length, stride):
+            for count in _counts(at, WIDTH, length):
+                site = Site((), (at + iota(WIDTH, INT64)).view(UINT64))
+                terms = statistic.apply(site, values.load(at, WIDTH, count).to(FLOAT32))
+                if count is not None:
+                    present = iota(WIDTH, INT64) < count
+                    pairs = zip(terms, statistic.totals, strict=True)
+                    terms = tuple(where(present, term, total.identity) for term, total in pairs)
+                partial.add(terms)
+        fields, params, valid = layout.choose(*partial.combined(seat))
+        with when(seat.leads & ~valid):
+            atomic("min", first_bad, 0, seat.team)
+        if data is None:
+            continue
+        header, codes = layout.split(data, seat.team, length)
+        with when(seat.leads):
+            for place, field in zip(header, fields, strict=True):
+                place.store(0, field)
+        for at in loop(first, layout.positions(length), stride):
+            for count in _counts(at, WIDTH, layout.positions(length)):
+                layout.encode_piece(values, codes, params, at, WIDTH, count)
+
+
+def embedding_bag(
+    layout: Layout,
+    sizes: tuple[Lanes, Lanes, Lanes],
+    blocks_per_row: Divisor,
+    pieces: Divisor,
+    data: Buffer,
+    bags: Bags,
+    y: Buffer,
+) -> None:
+    """A thread adds up one piece of all the rows of a bag, in registers."""
+    bag_count, index_count, length = sizes
+    length = layout.length(length)
+    for number in each_thread(bag_count * blocks_per_row.value * pieces.value):
+        block_of_y, piece = pieces.divide(number)
+        bag, part = blocks_per_row.divide(block_of_y)
+        start, after = (
+            load(bags.offsets, i).to(INT64) for i in (bag, minimum(bag + 1, bag_count - 1))
+        )
+        stop, at = where(bag + 1 < bag_count, after, index_count), piece * WIDTH
+        share = 1.0 / (stop - start).to(FLOAT32)
+        for count in _counts(at, WIDTH, layout.positions(length)):
+            # Only the places of these runs are used, so the compiler drops their loads.
+            runs = layout.load_codes(data, at, WIDTH, count)
+            sums = [Variable(constant([0.0] * WIDTH, FLOAT32)) for _ in runs]
+            for i in loop(start, stop):
+                block = load(bags.indices, i).to(INT64) * blocks_per_row.value + part
+                fields, codes = layout.open(data, block, length)
+                weight = constant(1, FLOAT32) if bags.weights is None else load(bags.weights, i)
+                terms = layout.load_codes(codes, at, WIDTH, count)
+                for total, (_, code) in zip(sums, terms, strict=True):
+                    total.set(layout.accumulate(total.get(), weight.to(FLOAT32), code, *fields))
+            for total, (index, _) in zip(sums, runs, strict=True):
+                result = total.get()
+                if bags.mean:
+                    result = where(stop > start, result * share, result)
+                row_of(y, block_of_y, length).store(index, result, count)

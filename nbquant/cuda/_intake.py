@@ -1,0 +1,37 @@
+"""The way in. Nothing else of the back end is imported until a device array arrives."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from nbquant._device import Array, Device
+
+
+def take(name: str, value: Any) -> tuple[Device, Array]:
+    """The GPU that `value` lives on, and a view of it there."""
+    try:
+        array = _load()(value)
+    except BufferError as error:
+        raise TypeError(f"{name} must be a plain, strided array of numbers: {error}") from None
+    dtype = array.dtype
+    if not dtype.isnative:
+        raise TypeError(f"{name} must be in native byte order on a GPU, not {dtype}")
+    if array.size and any(offset % dtype.itemsize for offset in (array.address, *array.strides)):
+        raise ValueError(f"{name} must be aligned to its {dtype.itemsize}-byte items on a GPU")
+    return array.memory.home, array
+
+
+@functools.cache
+def _load() -> Callable[[Any], Any]:
+    try:
+        # Numba has an older CUDA target of its own, which would load without this package.
+        importlib.import_module("numba_cuda")
+        from nbquant.cuda import _driver, _libraries
+    except ImportError as error:
+        raise ImportError(
+            "CUDA arrays need numba-cuda: pip install 'nbquant[cuda13]', or 'nbquant[cuda12]' if "
+            f"your other libraries use CUDA 12 ({error})"
+        ) from None
+    _driver.start()
+    return _libraries.view_of

@@ -1,0 +1,196 @@
+"""Each library's device arrays: how to view them, where results live, and which stream to use."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cuda.bindings.driver import CUdeviceptr, CUstream
+from numba.cuda.cudadrv import devices
+from numba.cuda.cudadrv.devicearray import DeviceNDArray
+from numba.cuda.cudadrv.driver import MemoryPointer, Stream
+
+from nbquant import _dlpack
+from nbquant._dtypes import UINT8, unsigned
+from nbquant._frameworks import export_through, from_dlpack_of, is_instance, is_small_float
+from nbquant.cuda import _driver
+from nbquant.cuda._array import DeviceArray, Memory
+from nbquant.cuda._device import CudaDevice
+
+#: What DLPack and the CUDA array interface call stream 0.
+_LEGACY_STREAM = 1
+
+
+def view_of(value: Any) -> DeviceArray:
+    """Raises BufferError for an array that cannot be viewed."""
+    if is_instance(value, "torch", "Tensor"):
+        return _per_gpu(Torch, value.get_device()).view(value)
+    if is_instance(value, "cupy", "ndarray"):
+        return _per_gpu(CuPy, value.device.id).view(value)
+    if hasattr(value, "__dlpack__") and not isinstance(value, DeviceNDArray):
+        return _view_by_dlpack(value)
+    return _view_by_interface(value)
+
+
+@functools.cache
+def _per_gpu(library: type[Any], ordinal: int) -> Any:
+    return library(ordinal)
+
+
+class Torch(CudaDevice):
+    def __init__(self, ordinal: int) -> None:
+        super().__init__(ordinal)
+        torch = self._torch = sys.modules["torch"]
+        self._place = torch.device("cuda", ordinal)
+        dtypes = [*map(np.dtype, "?bBhHiIqQefdFD"), *_dlpack.TYPE_CODES]
+        self._dtypes = {getattr(torch, d.name): d for d in dtypes if hasattr(torch, d.name)}
+
+    def stream(self) -> int:
+        return int(self._torch.cuda.current_stream(self._place).cuda_stream)
+
+    def reserve(self, size: int) -> tuple[Any, int]:
+        tensor = self._torch.empty(size, dtype=self._torch.uint8, device=self._place)
+        return tensor, tensor.data_ptr()
+
+    def view(self, tensor: Any) -> DeviceArray:
+        dtype = self._dtypes.get(tensor.dtype)
+        try:
+            address, steps = tensor.data_ptr(), tensor.stride()
+        except RuntimeError as error:
+            raise BufferError(error) from None
+        if dtype is None or (not address and tensor.numel()):
+            raise BufferError(f"this {type(tensor).__name__} of {tensor.dtype} is not plain memory")
+        strides = tuple([step * dtype.itemsize for step in steps])
+        return DeviceArray(Memory(tensor, self), address, tuple(tensor.shape), dtype, strides)
+
+    def export(self, array: DeviceArray) -> Any:
+        array, torch, itemsize = self.owned(array), self._torch, array.dtype.itemsize
+        storage = array.memory.owner.untyped_storage()
+        # Unlike a view, such a tensor may be changed in place after an autograd function made it.
+        dtype = getattr(torch, array.dtype.name, torch.uint8)
+        offset = (array.address - storage.data_ptr()) // itemsize
+        steps = [stride // itemsize for stride in array.strides]
+        return torch.empty(0, dtype=dtype, device=self._place).set_(
+            storage, offset, array.shape, steps
+        )
+
+
+class CuPy(CudaDevice):
+    def __init__(self, ordinal: int) -> None:
+        super().__init__(ordinal)
+        self._cupy = sys.modules["cupy"]
+
+    def stream(self) -> int:
+        return int(self._cupy.cuda.get_current_stream(self.gpu.ordinal).ptr)
+
+    def reserve(self, size: int) -> tuple[Any, int]:
+        with self._cupy.cuda.Device(self.gpu.ordinal):
+            array = self._cupy.empty(size, UINT8)
+        return array, array.data.ptr
+
+    def view(self, array: Any) -> DeviceArray:
+        return DeviceArray(
+            Memory(array, self), array.data.ptr, array.shape, array.dtype, array.strides
+        )
+
+    def export(self, array: DeviceArray) -> Any:
+        array = self.owned(array)
+        first = array.memory.owner.data
+        dtype = UINT8 if is_small_float(array.dtype) else array.dtype
+        with self._cupy.cuda.Device(self.gpu.ordinal):
+            pointer = first + (array.address - first.ptr)
+            return self._cupy.ndarray(array.shape, dtype, pointer, array.strides)
+
+
+class Numba(CudaDevice):
+    """Numba has no current stream: each array is bound to one, and so are the results."""
+
+    def __init__(self, ordinal: int, stream: Any = 0) -> None:
+        super().__init__(ordinal)
+        self._stream = stream
+
+    def stream(self) -> int:
+        return int(self._stream)
+
+    def reserve(self, size: int) -> tuple[Any, int]:
+        allocation = _driver.Allocation(self.gpu, size, self._stream)
+        return allocation, allocation.address
+
+    def export(self, array: DeviceArray) -> Any:
+        size = array.size * array.dtype.itemsize
+        with self.gpu:
+            address = CUdeviceptr(array.address)
+            pointer = MemoryPointer(devices.get_context(), address, size, owner=array.memory.owner)
+            return DeviceNDArray(array.shape, array.strides, array.dtype, self._stream, pointer)
+
+
+def _view_by_interface(value: Any) -> DeviceArray:
+    interface = value.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise BufferError("it is masked")
+    address, read_only = interface["data"]
+    is_numba = isinstance(value, DeviceNDArray)
+    if is_numba:
+        # The interface has no names for bfloat16 and the 8-bit floats.
+        stream, dtype = value.stream, value.dtype
+    else:
+        handle, dtype = interface.get("stream"), np.dtype(interface["typestr"])
+        stream = Stream(CUstream(handle), external=True) if handle else 0
+    home = Numba(_driver.ordinal_of(address), stream)
+    memory = Memory(value, home, not read_only, borrowed=not is_numba)
+    strides = interface.get("strides")
+    return DeviceArray(
+        memory, address, tuple(interface["shape"]), dtype, strides and tuple(strides)
+    )
+
+
+class Foreign(Numba):
+    """For JAX and other libraries that keep their streams to themselves, and speak DLPack."""
+
+    def __init__(self, ordinal: int, from_dlpack: Callable[[Any], Any]) -> None:
+        super().__init__(ordinal)
+        self._from_dlpack = from_dlpack
+
+    def export(self, array: DeviceArray) -> Any:
+        return export_through(self._from_dlpack, array, functools.partial(_Producer, self.gpu))
+
+
+def _view_by_dlpack(value: Any) -> DeviceArray:
+    capsule = _dlpack.request(value, stream=_LEGACY_STREAM)
+    tensor, from_dlpack = _dlpack.tensor_in(capsule), from_dlpack_of(value)
+    home = Foreign(tensor.device_id, from_dlpack) if from_dlpack else Numba(tensor.device_id)
+    dtype, axes = tensor.dtype, range(tensor.ndim)
+    shape = tuple(tensor.shape[i] for i in axes)
+    strides = tuple(tensor.strides[i] * dtype.itemsize for i in axes) if tensor.strides else None
+    memory = Memory(capsule, home, not _dlpack.is_read_only(capsule), borrowed=True)
+    return DeviceArray(memory, (tensor.data or 0) + tensor.byte_offset, shape, dtype, strides)
+
+
+class _Producer:
+    """Offers an array through DLPack. NumPy makes the capsule, and never reads the memory."""
+
+    def __init__(self, gpu: _driver.Gpu, array: DeviceArray) -> None:
+        self._gpu, self._array = gpu, array
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.CUDA_TYPES[0], self._gpu.ordinal
+
+    def __dlpack__(self, stream: int | None = None, max_version: Any = None, **_: Any) -> Any:
+        if stream not in (None, -1, _LEGACY_STREAM):
+            self._gpu.order(0, int(stream))
+        array = self._array
+        interface = {
+            "version": 3,
+            "data": (array.address, False),
+            "shape": array.shape,
+            "strides": array.strides,
+            "typestr": unsigned(array.dtype).str,
+        }
+        holder = types.SimpleNamespace(__array_interface__=interface, array=array)
+        offered = _dlpack.as_producer(np.asarray(holder).view(array.dtype))
+        capsule = offered.__dlpack__(max_version=max_version)
+        tensor = _dlpack.tensor_in(capsule)
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        return capsule
