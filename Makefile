@@ -4,13 +4,18 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test lint bench peers
+.PHONY: demo test test-cuda lint bench bench-cuda peers
 
 demo: $(VENV)/.has-core
 	$(RUN) -m nbquant report
 
 test: $(VENV)/.has-test
 	$(PYTEST) $(ARGS)
+
+# The compiled kernels run in an interpreter, and then on a GPU if there is one.
+test-cuda: $(VENV)/.has-test-cuda
+	$(PYTEST) --device=ptx $(ARGS)
+	if nvidia-smi -L >/dev/null 2>&1; then $(RUN) -m pytest -q --device=cuda $(ARGS); fi
 
 lint: $(VENV)/.has-lint
 	$(RUN) -m ruff check .
@@ -19,6 +24,9 @@ lint: $(VENV)/.has-lint
 
 bench: peers
 	$(RUN) -m benchmarks $(ARGS)
+
+bench-cuda: $(VENV)/.has-cuda13 $(VENV)/.has-torch
+	$(RUN) -m benchmarks.cuda $(ARGS)
 
 # Without the peers, the tests that compare with them are skipped.
 peers: $(VENV)/.has-peers

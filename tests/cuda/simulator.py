@@ -1,0 +1,202 @@
+"""A stand-in for the CUDA driver, which keeps memory on the host and interprets each launch.
+
+Everything above the driver's functions is the real back end. Kernels stop at PTX on their way to
+it, as the assembler has tests of its own.
+"""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import threading
+from typing import NamedTuple
+
+import numpy as np
+from cuda.bindings import driver
+from numba.cuda.cudadrv import devices
+
+from nbquant.cuda import _compiler, _driver
+from tests.cuda.interpreter import Kernel, Traffic
+from tests.cuda.memory import GlobalMemory
+
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+
+class Launch(NamedTuple):
+    program: _compiler.Program
+    ptx: str
+    ctas: int
+    stream: int
+    traffic: Traffic
+
+
+def ptx_of(program, architecture):
+    def build():
+        return _compiler.compile_ptx(program, architecture).encode()
+
+    return _compiler.cached(f"ptx {architecture}", program, build).decode()
+
+
+def _succeeds(function):
+    """Gives a method the conventions of the driver's bindings, and notes each call."""
+
+    @functools.wraps(function)
+    def call(self, *arguments):
+        with self.lock:
+            result = function(self, *arguments)
+            if self.calls is not None:
+                self.calls.append((function.__name__, *arguments))
+        return (_SUCCESS,) if result is None else (_SUCCESS, result)
+
+    return call
+
+
+class Driver:
+    """Two GPUs. Work is done at once, so streams and events are only noted."""
+
+    def __init__(self):
+        self.memory, self.lock = GlobalMemory(), threading.RLock()
+        self.allocations, self._thread, self._events = {}, threading.local(), itertools.count(1)
+        self.calls = self.launches = None
+        #: A slice that picks the CTAs of each launch that run.
+        self.only = slice(None)
+        #: Whether events are reported as not yet reached.
+        self.busy = False
+
+    def __getattr__(self, name):
+        if name.startswith("CU"):
+            return getattr(driver, name)
+        raise AttributeError(name)
+
+    @contextlib.contextmanager
+    def recording(self):
+        """Collects `calls`, and `launches` with their traffic."""
+        self.calls, self.launches = [], []
+        try:
+            yield self.calls, self.launches
+        finally:
+            self.calls = self.launches = None
+
+    @property
+    def _contexts(self):
+        return self._thread.__dict__.setdefault("contexts", [])
+
+    @property
+    def _ordinal(self):
+        assert self._contexts, "no context is current"
+        return self._contexts[-1] - 1
+
+    def _copy(self, destination, source, size, device_address):
+        self.memory.snapshot()
+        self.memory.check_bounds(np.array([device_address]), size)
+        ctypes.memmove(destination, source, size)
+
+    @_succeeds
+    def cuInit(self, flags):
+        assert flags == 0
+
+    @_succeeds
+    def cuDeviceGet(self, ordinal):
+        return range(2)[ordinal]
+
+    @_succeeds
+    def cuDeviceGetAttribute(self, attribute, device):
+        return {"MAJOR": 9, "MINOR": 0}[attribute.name.rpartition("CAPABILITY_")[2]]
+
+    @_succeeds
+    def cuDevicePrimaryCtxRetain(self, device):
+        return device + 1
+
+    @_succeeds
+    def cuCtxPushCurrent(self, context):
+        self._contexts.append(context)
+
+    @_succeeds
+    def cuCtxPopCurrent(self):
+        return self._contexts.pop()
+
+    @_succeeds
+    def cuCtxGetCurrent(self):
+        return self._contexts[-1] if self._contexts else 0
+
+    @_succeeds
+    def cuCtxGetDevice(self):
+        return self._ordinal
+
+    @_succeeds
+    def cuMemAllocAsync(self, size, stream):
+        assert size > 0
+        block = self.memory.allocate(size)
+        self.allocations[block.ctypes.data] = block, self._ordinal
+        return block.ctypes.data
+
+    @_succeeds
+    def cuMemFreeAsync(self, address, stream):
+        assert self.allocations.pop(address)[1] == self._ordinal
+
+    @_succeeds
+    def cuPointerGetAttribute(self, attribute, address):
+        places = self.allocations.copy().items()
+        return next((n for start, (block, n) in places if 0 <= address - start < block.size), 0)
+
+    @_succeeds
+    def cuMemcpyHtoDAsync(self, destination, source, size, stream):
+        self._copy(destination, source, size, destination)
+
+    @_succeeds
+    def cuMemcpyDtoHAsync(self, destination, source, size, stream):
+        self._copy(destination, source, size, source)
+
+    @_succeeds
+    def cuModuleLoadData(self, image):
+        program, ptx = image
+        return program, Kernel(ptx, self.memory), self._ordinal
+
+    @_succeeds
+    def cuModuleGetFunction(self, module, name):
+        assert f".entry {name.decode()}(" in module[1].ptx
+        return module
+
+    @_succeeds
+    def cuLaunchKernel(self, function, *arguments):
+        ctas, _, _, threads, _, _, shared_bytes, stream, pointers, _ = arguments
+        program, kernel, ordinal = function
+        assert ordinal == self._ordinal
+        assert 0 < ctas < 2**31
+        assert f".maxntid {threads}," in kernel.ptx
+        assert shared_bytes <= 48 << 10
+        pointers = (ctypes.POINTER(ctypes.c_int64) * len(kernel.params)).from_address(pointers)
+        traffic = None if self.launches is None else Traffic()
+        words = [pointer[0] for pointer in pointers]
+        kernel.launch(words, ctas, threads, shared_bytes, traffic, self.only)
+        if traffic:
+            self.launches.append(Launch(program, kernel.ptx, ctas, stream, traffic))
+
+    @_succeeds
+    def cuEventCreate(self, flags):
+        return next(self._events)
+
+    def cuEventQuery(self, event):
+        return (driver.CUresult.CUDA_ERROR_NOT_READY if self.busy else _SUCCESS,)
+
+    @_succeeds
+    def cuEventRecord(self, event, stream): ...
+
+    @_succeeds
+    def cuEventDestroy(self, event): ...
+
+    @_succeeds
+    def cuStreamWaitEvent(self, stream, event, flags): ...
+
+    @_succeeds
+    def cuStreamSynchronize(self, stream): ...
+
+
+@functools.cache
+def install():
+    """Puts the stand-in under the back end, for the rest of the process."""
+    _driver.driver = Driver()
+    _driver.machine_code = lambda program, architecture: (program, ptx_of(program, architecture))
+    # Numba's arrays only hold on to their context.
+    devices.get_context = lambda: None
+    return _driver.driver

@@ -1,0 +1,257 @@
+"""Arrays, streams and errors, against stand-ins for the driver and the libraries."""
+
+import functools
+import gc
+import subprocess
+import sys
+import types
+import weakref
+
+import numpy as np
+import pytest
+from cuda.bindings.driver import CUresult, CUstream
+from numba.cuda.cudadrv.devicearray import DeviceNDArray
+from numba.cuda.cudadrv.driver import Stream
+
+import nbquant as nq
+from nbquant import _frameworks
+from nbquant.cuda import _intake, _libraries
+from tests.cuda.lookalikes import Interface, Shared, cupy_module
+from tests.support import assert_same, from_torch, normal, to_torch
+
+X = normal((6, 40))
+QP = nq.QParams("int8", 0.05)
+ROWS = nq.Scheme("int8", axis=0)
+
+
+def names(calls):
+    return [call[0] for call in calls]
+
+
+def waits(calls):
+    """Each pair of a stream and the one that was made to wait for it."""
+    recorded = {call[1]: call[2] for call in calls if call[0] == "cuEventRecord"}
+    return [(recorded[call[2]], call[1]) for call in calls if call[0] == "cuStreamWaitEvent"]
+
+
+@pytest.fixture(autouse=True)
+def _no_frees_from_other_tests():
+    gc.collect()
+
+
+def test_numba_results_stay_on_the_arrays_stream(device, driver):
+    stream = Stream(CUstream(33))
+    with driver.recording() as (_, launches):
+        codes, qp = nq.quantize_dynamic(device.put(X).bind(stream), ROWS)
+    assert [launch.stream for launch in launches] == [33]
+    for result in (codes, qp.scale):
+        assert type(result) is DeviceNDArray
+        assert result.stream is stream
+
+
+def test_arrays_on_two_streams_are_ordered_both_ways(device, driver):
+    x, out = (device.put(X).bind(Stream(CUstream(handle))) for handle in (33, 44))
+    with driver.recording() as (calls, _):
+        nq.fake_quantize(x, nq.QParams("int8", 0.05), out=out)
+    assert [pair for pair in waits(calls) if 44 in pair] == [(44, 33), (33, 44)]
+    order = [name for name in names(calls) if name in ("cuStreamWaitEvent", "cuLaunchKernel")]
+    assert order[:3] == ["cuStreamWaitEvent", "cuLaunchKernel", "cuStreamWaitEvent"]
+
+
+def test_any_cuda_array_interface_gives_numba_arrays(device, driver):
+    x = driver.memory.make_visible(X.copy())
+    with driver.recording() as (_, launches):
+        codes = nq.quantize(Interface(x.T, stream=66), QP)
+    assert [launch.stream for launch in launches] == [66]
+    assert_same(device.get(codes), nq.quantize(X.T, QP))
+
+
+@pytest.mark.parametrize(("dtype", "format"), [("float32", "int8"), ("bfloat16", "float8_e5m2")])
+def test_dlpack_in_and_out(driver, dtype, format):
+    x, qp = driver.memory.make_visible(X.astype(dtype)), nq.QParams(format, 0.05)
+    shared = Shared(x.T)
+    with driver.recording() as (calls, _):
+        codes = nq.quantize(shared, qp)
+    gc.collect()
+    assert shared.asked_for == [1]
+    assert (0, 77) in waits(calls)
+    assert codes.host.ctypes.data in driver.allocations
+    assert_same(codes.host, nq.quantize(x.T, qp))
+
+
+def test_a_borrowed_input_lives_until_its_kernel_has_run(driver, monkeypatch):
+    x, other = (driver.memory.make_visible(X.copy()) for _ in range(2))
+    alive = weakref.ref(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "busy", True)
+        nq.minmax(Shared(x))
+        del x
+        nq.minmax(Shared(other))
+        assert alive() is not None
+    nq.minmax(Shared(other))
+    assert alive() is None
+
+
+def test_results_are_freed_as_soon_as_they_are_dropped(device, driver):
+    x, before = device.put(X), len(driver.allocations)
+    gc.disable()
+    try:
+        nq.quantize_dynamic(x, ROWS)
+        assert len(driver.allocations) == before
+    finally:
+        gc.enable()
+
+
+def test_cupy(driver, monkeypatch):
+    cupy = cupy_module(driver.memory)
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(_libraries, "_per_gpu", functools.cache(_libraries._per_gpu.__wrapped__))
+    x = cupy.empty(X.shape, X.dtype)
+    x.host[...] = X
+    with driver.recording() as (_, launches):
+        codes, qp = nq.quantize_dynamic(x, nq.MXFP8)
+    expected = nq.quantize_dynamic(X, nq.MXFP8)
+    assert [launch.stream for launch in launches] == [55]
+    assert_same(codes.host, expected.codes.view(np.uint8))
+    assert_same(nq.dequantize(codes, qp).host, nq.dequantize(*expected))
+
+
+@pytest.fixture
+def torch(driver, monkeypatch):
+    """Real CPU tensors take the way of CUDA ones. The current stream is 22."""
+    torch = pytest.importorskip("torch")
+    library = _libraries.Torch(0)
+    library._place = torch.device("cpu")
+
+    def visible(tensor):
+        storage = tensor.untyped_storage()
+        driver.memory.add_range(storage, storage.data_ptr(), storage.nbytes())
+        return tensor
+
+    def reserve(size):
+        owner, address = _libraries.Torch.reserve(library, size)
+        return visible(owner), address
+
+    monkeypatch.setattr(library, "reserve", reserve)
+    monkeypatch.setattr(_libraries, "_per_gpu", lambda kind, ordinal: library)
+    monkeypatch.setattr(
+        _frameworks.Torch, "take", lambda _, name, x: _intake.take(name, visible(x.detach()))
+    )
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=22)
+    )
+    return torch
+
+
+@pytest.mark.parametrize(("dtype", "format"), [("float32", "int8"), ("bfloat16", "float8_e4m3fn")])
+def test_torch(driver, torch, dtype, format):
+    x, scheme = normal((2, 8, 3, 5), dtype), nq.Scheme(format, axis=1)
+    tensor = to_torch(x).to(memory_format=torch.channels_last)
+    with driver.recording() as (_, launches):
+        codes, qp = nq.quantize_dynamic(tensor, scheme)
+    expected = nq.quantize_dynamic(x, scheme)
+    assert [launch.stream for launch in launches] == [22]
+    assert codes.stride() == tensor.stride()
+    assert not codes._is_view()
+    assert_same(from_torch(codes), expected.codes)
+    assert_same(from_torch(qp.scale), expected.qparams.scale)
+
+
+def test_torch_gets_a_scale_that_another_library_cached(device, torch):
+    qp, home = nq.QParams("int8", 0.25), _intake.take("x", torch.zeros(1))[0]
+    nq.quantize(device.put(X), qp)
+    assert home.export(qp._on(home).block).item() == 0.25
+
+
+def test_chosen_scales_never_wait_for_the_host(device, driver):
+    x = device.put(X)
+    with driver.recording() as (calls, _):
+        for scheme in (ROWS, nq.Scheme("uint8"), nq.NVFP4, nq.MXINT8, ROWS.replace(clip_search=2)):
+            codes, qp = nq.quantize_dynamic(x, scheme)
+            nq.dequantize(codes, qp)
+            nq.fake_quantize(x, qp)
+            nq.learnable_backward(x, x, qp)
+        for kind in (nq.MinMaxObserver, nq.MovingAverageObserver):
+            nq.fake_quantize(x, kind(ROWS).update(x).update(x).qparams())
+        histogram = nq.HistogramObserver(ROWS, 16).update(x).update(x)
+        assert not {"cuStreamSynchronize", "cuMemcpyDtoHAsync"} & set(names(calls))
+        histogram.qparams()
+        assert "cuStreamSynchronize" in names(calls)
+
+
+def test_the_second_gpu_and_mixed_devices(device):
+    library = _libraries.Numba(1)
+    second = library.export(library.upload(X))
+    codes = nq.quantize(second, QP)
+    assert _intake.take("codes", codes)[0].name == "cuda:1"
+    assert_same(device.get(codes), nq.quantize(X, QP))
+    with pytest.raises(ValueError, match="dy must be on cuda:0 like the input, not on cuda:1"):
+        nq.fake_quantize_backward(second, device.put(X), QP)
+    with pytest.raises(ValueError, match="out must be on cuda:1 like the input, not on cpu"):
+        nq.fake_quantize(second, QP, out=X.copy())
+
+
+@pytest.mark.parametrize(
+    ("array", "error", "message"),
+    [
+        (Interface(X, mask=X), TypeError, "x must be a plain, strided array.*masked"),
+        (Interface(X.astype(">f4")), TypeError, "x must be in native byte order"),
+        (Interface(np.zeros(9, np.uint8)[1:].view(np.float32)), ValueError, "x must be aligned"),
+        (Interface(X.astype(np.complex64)), TypeError, "x must be an array of.*not complex64"),
+    ],
+)
+def test_arrays_that_a_gpu_cannot_take(array, error, message):
+    with pytest.raises(error, match=message):
+        nq.quantize(array, QP)
+
+
+def test_read_only_out_is_refused(device):
+    frozen = np.broadcast_to(X, X.shape)
+    for out in (Interface(frozen), Shared(frozen)):
+        with pytest.raises(ValueError, match="out must be writable"):
+            nq.fake_quantize(device.put(X), QP, out=out)
+
+
+def test_running_out_of_memory(device, driver, monkeypatch):
+    x = device.put(X)
+    monkeypatch.setattr(
+        driver, "cuMemAllocAsync", lambda *_: (CUresult.CUDA_ERROR_OUT_OF_MEMORY, 0)
+    )
+    with pytest.raises(MemoryError, match="CUDA_ERROR_OUT_OF_MEMORY"):
+        nq.minmax(x)
+
+
+def output_of(code):
+    prelude = "import os, sys, types, numpy as np, nbquant as nq\n"
+    result = subprocess.run([sys.executable, "-c", prelude + code], capture_output=True, text=True)
+    return result.stdout + result.stderr
+
+
+_CALL = "nq.minmax(types.SimpleNamespace(__cuda_array_interface__=np.ones(1).__array_interface__))"
+
+
+def test_without_the_extra_the_error_names_it():
+    output = output_of(f"sys.modules['numba_cuda'] = None\n{_CALL}")
+    assert "ImportError: CUDA arrays need numba-cuda: pip install 'nbquant[cuda13]'" in output
+
+
+def test_without_a_driver_the_error_says_so():
+    output = output_of(f"os.environ['CUDA_VISIBLE_DEVICES'] = ''\n{_CALL}")
+    assert "RuntimeError: CUDA arrays need an NVIDIA driver" in output
+
+
+def test_cpu_work_loads_none_of_it():
+    loaded = "[m for m in sys.modules if m.startswith(('nbquant.cuda', 'numba.cuda', 'cuda.core'))]"
+    assert output_of(f"nq.minmax(np.ones(3))\nprint({loaded})") == "[]\n"
+
+
+def test_compiling_leaves_numpy_as_it_was():
+    """NumPy 2.5 has no `row_stack`, so it is taken from any other version too."""
+    code = """
+import numba.np.arrayobj
+if np.__dict__.pop("row_stack", None):
+    np.__all__.remove("row_stack")
+from nbquant.cuda._compiler import bind, compile_ptx
+print(".entry" in compile_ptx(bind(lambda n: None, 1)[0], (9, 0)), hasattr(np, "row_stack"))
+"""
+    assert output_of(code) == "True False\n"

@@ -1,0 +1,49 @@
+"""What the compiler and the assembler make of each family of kernels."""
+
+import re
+
+import numpy as np
+import pytest
+
+import nbquant as nq
+from nbquant.cuda import _compiler
+from tests.cuda.families import FAMILIES, launches_of
+from tests.cuda.simulator import ptx_of
+
+_WIDE = r"\.global\.(v4\.[bsuf]32|v2\.[bsuf]64)"
+
+
+@pytest.mark.parametrize("architecture", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_assembles_with_wide_accesses_and_without_spills_or_float64(device, name, architecture):
+    launches = launches_of(name, device)
+    for program in {launch.program for launch in launches}:
+        ptx = ptx_of(program, architecture)
+        cubin, log = _compiler.assemble(ptx, architecture)
+        assert cubin.startswith(b"\x7fELF")
+        assert re.findall(r"(\d+) bytes (?:stack frame|spill)", log) == ["0"] * 3
+        assert ".f64" not in ptx
+
+    main = max(launches, key=lambda launch: launch.traffic.read + launch.traffic.written)
+    ptx, family = ptx_of(main.program, architecture), FAMILIES[name]
+    # With more, fewer than half of a multiprocessor's 2,048 threads would be resident.
+    assert int(re.search(r"Used (\d+) reg", _compiler.assemble(ptx, architecture)[1])[1]) <= 64
+    if family.read >= 2:
+        assert re.search("ld" + _WIDE, ptx)
+    if family.written >= 2 or name in ("unpack", "embedding bag"):
+        assert re.search("st" + _WIDE, ptx)
+
+
+def test_float64_input_shows_as_float64(device, driver):
+    with driver.recording() as (_, launches):
+        nq.quantize(device.put(np.ones(9)), nq.QParams("int8", 0.1))
+    assert "div.rn.f64" in launches[0].ptx
+
+
+def test_machine_code_comes_from_the_disk_cache(device, monkeypatch, tmp_path):
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    program = launches_of("quantize", device)[0].program
+    codes = [_compiler.machine_code(program, architecture) for architecture in ((8, 0), (9, 0))]
+    assert codes[0] != codes[1]
+    monkeypatch.setattr(_compiler, "compile_ptx", None)
+    assert _compiler.machine_code(program, (8, 0)) == codes[0]
