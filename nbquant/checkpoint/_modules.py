@@ -40,12 +40,8 @@ def module_of(tensor: Tensor) -> str:
     return tensor.name.removesuffix(".weight")
 
 
-def is_weight_matrix(tensor: Tensor) -> bool:
-    return tensor.name.endswith(".weight") and len(tensor.shape) == 2
-
-
-def is_embedding(module: str) -> bool:
-    return bool(_EMBEDDING.search(_role(module)))
+def is_expert(tensor: Tensor) -> bool:
+    return bool(re.search(r"\.experts\.[0-9]+\.", tensor.name))
 
 
 def reason_to_keep(tensor: Tensor, config: dict[str, Any]) -> str | None:
@@ -57,9 +53,9 @@ def reason_to_keep(tensor: Tensor, config: dict[str, Any]) -> str | None:
         return "convolution, or stack of matrices"
     if module != tensor.name and (len(tensor.shape) < 2 or "norm" in _role(module)):
         return "norm"
-    if not is_weight_matrix(tensor):
+    if not _is_weight_matrix(tensor):
         return "bias" if tensor.name.endswith("bias") else "not the weight of a Linear layer"
-    if is_embedding(module):
+    if _is_embedding(module):
         return "embedding"
     if re.match(_HEAD, module) and any([*_settings(config, "tie_word_embeddings")] or [True]):
         return "head tied to the embedding"
@@ -81,17 +77,25 @@ def fused_name(tensor: Tensor) -> str:
 def ignore_list(kept: Sequence[Tensor], compressed: Sequence[Tensor]) -> list[str]:
     """The config's `ignore`. A loader expects every other Linear layer to be compressed."""
     layers = [module_of(tensor) for tensor in compressed]
-    modules = [module_of(tensor) for tensor in kept if is_weight_matrix(tensor)]
+    modules = [module_of(tensor) for tensor in kept if _is_weight_matrix(tensor)]
     names = dict.fromkeys([*modules, *([] if "lm_head" in layers else ["lm_head"])])
     # Loaders add, drop and rename prefixes, so a layer also goes by its shortest unique ending.
     taken = {ending for layer in layers for ending in _endings(layer)}
     for module in modules:
         ending = next((ending for ending in _endings(module) if ending not in taken), None)
-        if ending and not is_embedding(module):
+        if ending and not _is_embedding(module):
             names[rf"re:(.*\.)?{re.escape(ending)}$"] = None
     if not any(re.match(_HEAD, layer) for layer in layers):
         names[f"re:{_HEAD}"] = None
     return list(names)
+
+
+def _is_weight_matrix(tensor: Tensor) -> bool:
+    return tensor.name.endswith(".weight") and len(tensor.shape) == 2
+
+
+def _is_embedding(module: str) -> bool:
+    return bool(_EMBEDDING.search(_role(module)))
 
 
 def _role(module: str) -> str:

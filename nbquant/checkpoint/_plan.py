@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import nbquant as nq
 from nbquant.checkpoint._files import Tensor, matches
-from nbquant.checkpoint._modules import reason_to_keep
+from nbquant.checkpoint._modules import is_expert, reason_to_keep
 from nbquant.checkpoint._schemes import (
     PRESETS,
     Options,
@@ -67,6 +67,8 @@ def make_plan(
         if not any(matches(name, pattern) for name in ("lm_head", *(t.name for t in tensors))):
             warnings.warn(f"the pattern {pattern!r} matches no tensor", stacklevel=3)
     candidates = [tensor for tensor, reason in reasons.items() if reason is None]
+    if any(map(is_expert, candidates)):
+        options = _options_for_experts(name, options, candidates)
     scheme = named_scheme(name, options, candidates)
     assert scheme is not None
     if isinstance(scheme.block, int):
@@ -82,6 +84,20 @@ def make_plan(
 
 def _reason_to_ignore(tensor: Tensor, patterns: Sequence[str]) -> str | None:
     return next((f"ignored by {p!r}" for p in patterns if matches(tensor.name, p)), None)
+
+
+def _options_for_experts(name: str, options: Options, layers: Sequence[Tensor]) -> Options:
+    """transformers reads the layers of a mixture of experts with code that knows fewer formats."""
+    is_plain_int8 = name == "int8" and options.group_size == "channel"
+    if name in ("mxfp8", "nvfp4") or options.asymmetric or is_plain_int8:
+        warnings.warn(
+            "transformers 5.27 cannot read a mixture of experts in this scheme, and may load wrong "
+            "weights without an error: for it, use symmetric integers in groups, fp8 or mxfp4",
+            stacklevel=4,
+        )
+    if name == "int8" and options.group_size is None:
+        return replace(options, group_size=fitting_group_size(layers))
+    return options
 
 
 def _misfits(layers: Sequence[Tensor], group_size: int) -> dict[Tensor, str]:

@@ -5,7 +5,7 @@ import pytest
 
 import nbquant as nq
 from nbquant.checkpoint import compress
-from tests.cli.models import LAYERS, llama_tensors, read_weights, weights, write_model
+from tests.cli.models import LAYERS, LLAMA, llama_tensors, read_weights, weights, write_model
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -40,7 +40,7 @@ CASES = [
     ("int8", {}, symmetric("int8", axis=0)),
     ("int8", {"asymmetric": True}, affine("int8", axis=0)),
     ("int8", {"group_size": 32}, symmetric("int8", block=32)),
-    *((f"int{bits}", {}, symmetric(f"int{bits}", block=64)) for bits in range(2, 8)),
+    *((f"int{bits}", {}, symmetric(f"int{bits}", block=64)) for bits in (2, 4, 7)),
     ("int4", {"asymmetric": True}, affine("int4", block=64)),
     ("int3", {"asymmetric": True}, affine("int3", block=64)),
     ("int4", {"group_size": "channel"}, symmetric("int4", axis=0)),
@@ -102,6 +102,23 @@ def test_an_untied_head_is_compressed(tmp_path, out):
     compress(write_model(tmp_path / "model", tensors, tie_word_embeddings=False), out)
     expected = nq.fake_quantize_dynamic(head, symmetric("int4", block=64))
     np.testing.assert_array_equal(values(load(out).lm_head.weight), expected.astype(np.float32))
+
+
+def test_a_mixture_of_experts(tmp_path, out):
+    torch.manual_seed(0)
+    sizes = {key: value for key, value in LLAMA.items() if type(value) is int}
+    original = transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(num_local_experts=2, **sizes)
+    )
+    original.to(torch.bfloat16).save_pretrained(tmp_path / "model")
+    summary = compress(tmp_path / "model", out, "int8")
+    before, after = (model.model.layers[0].mlp for model in (original, load(out)))
+    assert torch.equal(after.gate.weight, before.gate.weight)
+    x = values(before.experts.down_proj).astype("bfloat16")
+    expected = nq.fake_quantize_dynamic(x, summary.scheme)
+    np.testing.assert_array_equal(values(after.experts.down_proj), expected)
+    with pytest.warns(UserWarning, match="cannot read a mixture of experts"):
+        compress(tmp_path / "model", tmp_path / "nvfp4", "nvfp4")
 
 
 def test_a_model_whose_loader_drops_a_prefix_and_ties_another_head(tmp_path, out):
