@@ -1,5 +1,6 @@
 """Totals in the making: a vector of partial results for each block, folded many blocks at once."""
 
+from functools import reduce
 from typing import Any
 
 from nbquant._arithmetic.step import Step, Tally, Total
@@ -45,13 +46,23 @@ def store_all(buffers: Any, at: Lanes | int, count: Lanes | None, values: Any) -
 
 
 def fold_rows(total: Total, square: Buffer) -> Lanes:
-    """Lane `i` of the result combines the lanes of row `i`.
+    """Lane `i` of the result combines the lanes of row `i`."""
+    return fold_runs(total, [square.load(row * WIDTH, WIDTH) for row in range(WIDTH)])
 
-    Each round halves the lanes per row and packs two vectors into one, which takes far fewer
-    shuffles than folding each row alone.
+
+def fold_runs(total: Total, vectors: list[Lanes]) -> Lanes:
+    """Cuts the lanes of all the vectors into `WIDTH` equal runs, and combines each into one lane.
+
+    Neighbours are combined first, which packs two vectors into one. That takes far fewer shuffles
+    than folding each run alone.
     """
-    vectors = [square.load(row * WIDTH, WIDTH) for row in range(WIDTH)]
+    while len(vectors) % 2 == 0:
+        vectors = [total.combine(pair[0::2], pair[1::2]) for pair in _pairs(vectors)]
+    length = len(vectors)
     while len(vectors) > 1:
-        pairs = [concatenate(a, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
-        vectors = [total.combine(pair[0::2], pair[1::2]) for pair in pairs]
-    return vectors[0]
+        vectors = _pairs([*vectors, vectors[-1]])
+    return reduce(total.combine, (vectors[0][i : WIDTH * length : length] for i in range(length)))
+
+
+def _pairs(vectors: list[Lanes]) -> list[Lanes]:
+    return [concatenate(a, b) for a, b in zip(vectors[::2], vectors[1::2], strict=False)]

@@ -4,7 +4,6 @@ Both read memory once, in order, a row of the grid at a time. Their operands are
 geometry, how to treat the caches, the fields of a `Job`, and the arrays for its totals.
 """
 
-from functools import reduce
 from itertools import islice
 from typing import Any
 
@@ -15,7 +14,6 @@ from nbquant._lanes import (
     Lanes,
     Static,
     clamp,
-    concatenate,
     constant,
     iota,
     minimum,
@@ -27,6 +25,7 @@ from nbquant.cpu._partials import (
     accumulate,
     active,
     fold_rows,
+    fold_runs,
     folded_totals,
     identities,
     staging,
@@ -222,16 +221,5 @@ def _visit_across(
         terms = _visit(step, memory, site, at + start, left)
         vectors.append(accumulate(step, identities.py_func(step), terms, left))
     for total, buffer, *parts in zip(folded_totals(step), memory[2], *vectors, strict=False):
-        terms = _joined(parts)
-        by_position = (terms[i : WIDTH * length : length] for i in range(length))
-        buffer.store(
-            block, reduce(total.combine, by_position, buffer.load(block, WIDTH, blocks)), blocks
-        )
-
-
-def _joined(vectors: list[Lanes]) -> Lanes:
-    """One vector that starts with the lanes of all these."""
-    while len(vectors) > 1:
-        padded = [*vectors, vectors[-1]]
-        vectors = [concatenate(*padded[i : i + 2]) for i in range(0, len(vectors), 2)]
-    return vectors[0]
+        folded = fold_runs(total, parts)
+        buffer.store(block, total.combine(buffer.load(block, WIDTH, blocks), folded), blocks)
