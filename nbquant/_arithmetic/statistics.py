@@ -97,11 +97,12 @@ class Observe(Step):
 
     dtype: np.dtype
 
-    def apply(self, site: Site, *state: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-        lo, hi, new_lo, new_hi = (to_float(state[i]).to(self.dtype) for i in (0, 1, 3, 4))
+    def apply(self, site: Site, *states: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+        lo, hi, skipped, new_lo, new_hi, newly_skipped = states
+        lo, hi, new_lo, new_hi = (to_float(end).to(self.dtype) for end in (lo, hi, new_lo, new_hi))
         wider_lo = to_float(minimum(to_key(lo), to_key(new_lo)))
         wider_hi = to_float(maximum(to_key(hi), to_key(new_hi)))
-        skipped = state[2] + state[5]
+        skipped += newly_skipped
         if not site.params:
             return wider_lo, wider_hi, skipped
         # With an averaging constant, the ranges are averaged wherever neither is empty.

@@ -7,22 +7,20 @@ import numpy as np
 
 from nbquant._arithmetic.step import Step, Tally, Total
 from nbquant._blocks import Grid, Shape
-from nbquant._device import Bags, Device, Job
+from nbquant._device import Device, Job
 from nbquant._dtypes import FLOAT64
-from nbquant._layouts.bits import RowStep
-from nbquant._layouts.layout import Layout
-from nbquant.cpu import _codec
-from nbquant.cpu._caches import aligned_empty, stores_for
+from nbquant.cpu._bags import embedding_bag
+from nbquant.cpu._caches import READ_AHEAD, aligned_empty, stores_for
 from nbquant.cpu._compiler import Stage, bind
+from nbquant.cpu._encode import encode
 from nbquant.cpu._launch import launch
-from nbquant.cpu._plan import TASK_SIZE, Plan, flat_plan, plan
+from nbquant.cpu._plan import Plan, flat_plan, plan
 from nbquant.cpu._sweep import Short, across_blocks, along_blocks
 from nbquant.cpu._target import WIDTH
+from nbquant.cpu._transcode import transcode
 
 #: Beyond this many elements a block leaves the cache between two passes, and is better shared out.
 _LARGEST_FUSED_SPAN = 1 << 18
-#: How many elements ahead a reduction asks for its input.
-_LOOKAHEAD = 512
 
 
 class CpuDevice(Device):
@@ -51,7 +49,7 @@ class CpuDevice(Device):
             return ()
         copies = (layout.share.pieces, layout.repeats)
         partial = tuple([aligned_empty((*copies, size), total.dtype) for total in totals])
-        launch(layout.tasks, grid.size, _stage(job, layout, partial, _LOOKAHEAD))
+        launch(layout.tasks, grid.size, _stage(job, layout, partial, READ_AHEAD))
         return tuple(map(_merge, totals, partial))
 
     def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
@@ -76,43 +74,9 @@ class CpuDevice(Device):
             _stage(job, layout, lookahead=layout.share.span),
         )
 
-    def transcode(
-        self, step: RowStep, source: np.ndarray, destination: np.ndarray, rows: int, columns: int
-    ) -> None:
-        if rows and columns:
-            rows_per_task, pieces = max(TASK_SIZE // columns, 1), -(-columns // TASK_SIZE)
-            share = (rows, columns, rows_per_task, TASK_SIZE, pieces)
-            stage = bind(
-                _codec.transcode, step, stores_for((destination,)), share, source, destination
-            )
-            launch(-(-rows // rows_per_task) * pieces, rows * columns, stage)
-
-    def encode(
-        self, layout: Layout, x: np.ndarray, data: np.ndarray | None, blocks: int, length: int
-    ) -> int | None:
-        blocks_per_task = max(TASK_SIZE // max(length, 1), 1)
-        # A batch is read twice, so it should stay in the first-level cache.
-        batch_size = min(max(blocks_per_task // 4, 1), WIDTH)
-        bad = np.full(-(-blocks // blocks_per_task), blocks)
-        share = (blocks, length, blocks_per_task, batch_size)
-        launch(bad.size, x.size, bind(_codec.encode, layout, layout.statistic, share, x, data, bad))
-        first = int(bad.min(initial=blocks))
-        return None if first == blocks else first
-
-    def embedding_bag(
-        self,
-        layout: Layout,
-        data: np.ndarray,
-        bags: Bags,
-        y: np.ndarray,
-        length: int,
-        blocks_per_row: int,
-    ) -> None:
-        work = y.size + bags.indices.size * y.shape[1]
-        bags_per_task = max(len(y) * TASK_SIZE // work, 1)
-        share = (bags_per_task, length, blocks_per_row, data.shape[1], int(bags.mean))
-        stage = bind(_codec.embedding_bag, layout, share, data, bags[:3], y)
-        launch(-(-len(y) // bags_per_task), work, stage)
+    transcode = staticmethod(transcode)
+    encode = staticmethod(encode)
+    embedding_bag = staticmethod(embedding_bag)
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return aligned_empty(shape, dtype)
