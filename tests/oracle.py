@@ -78,9 +78,8 @@ def _goes_up(rounding, x, below, above, below_is_even):
     tie_goes_up = {"nearest_even": ~below_is_even, "nearest_away": x > 0, "nearest_up": True}
     if rounding in tie_goes_up:
         return (x > middle) | ((x == middle) & tie_goes_up[rounding])
-    return (x > below) & {"toward_zero": below / 2 + above / 2 < 0, "floor": False, "ceil": True}[
-        rounding
-    ]
+    upward = {"toward_zero": middle < 0, "floor": False, "ceil": True}[rounding]
+    return (x >= above) | ((x > below) & upward)
 
 
 def _round_to_integer(x, rounding):
@@ -122,7 +121,7 @@ def _round_to_codebook(x, format, rounding):
     table = np.array([2 * table[0] - table[1], *table, 2 * table[-1] - table[-2]])
     below = np.clip(np.searchsorted(table, x, "right") - 1, 0, table.size - 2)
     place = below + _goes_up(rounding, x, table[below], table[below + 1], np.True_)
-    place = np.where(x >= table[-1], table.size - 1, np.where(np.isnan(x), 0, place))
+    place = np.where(np.isnan(x), 0, place)
     inside = (place > 0) & (place < table.size - 1)
     return table[np.clip(place, 1, table.size - 2)].astype(np.float64), inside
 

@@ -117,6 +117,28 @@ def check_equation(device, x, qp):
     assert_same(device.get(mask), inside)
 
 
+def check_chosen(device, qp, x, scheme):
+    """`qp` is what the oracle chooses for `x`. Returns it on the host."""
+    scale, zero_point = oracle.choose(x, scheme)
+    assert_same(device.get(qp.scale), scale)
+    assert device.get(qp.zero_point).dtype.kind == ("f" if scheme.mapping == "float" else "i")
+    np.testing.assert_array_equal(device.get(qp.zero_point), zero_point)
+    return on_host(qp, device)
+
+
+def check_gradients(device, dy, x, qp, grad_factor=1.0):
+    """`dx` is exact, and each sum is within its rounding errors of the oracle's."""
+    dx, *sums = nq.learnable_backward(device.put(dy), device.put(x), qp, grad_factor)
+    assert_same(device.get(dx), np.where(oracle.rounded(x, qp)[1], dy, np.zeros_like(dy)))
+    dtype = oracle.widened(x).dtype
+    for total, terms in zip(sums, oracle.learnable_terms(dy, x, qp, grad_factor), strict=True):
+        exact, size = (oracle.per_block(np.sum, t, qp.axis, qp.block) for t in (terms, abs(terms)))
+        total = device.get(total)
+        assert (total.dtype, total.shape) == (dtype, exact.shape)
+        # The oracle's own terms are float64 differences of nearly equal numbers.
+        assert (abs(total - exact) <= 16 * np.finfo(dtype).eps * size + 1e-12).all()
+
+
 def to_torch(array):
     import torch
 
