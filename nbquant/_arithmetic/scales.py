@@ -63,10 +63,11 @@ class Choose(Step):
         half_range, ideal = self._ideal_scale(lo, hi)
         if self.scale_format == E8M0:
             scale = self._power_of_two(half_range, ideal, tensor_scale)
+        elif tensor_scale is None:
+            scale = self._rounded(ideal)
         else:
-            scale = self._rounded(
-                ideal if tensor_scale is None else ideal / tensor_scale.to(lo.dtype)
-            )
+            # Rounding adds an eighth at most, and the whole scale must stay finite.
+            scale = self._rounded(minimum(ideal, 0.875 * _FLOAT32_MAX) / tensor_scale.to(lo.dtype))
         if len(statistics) == 1:
             # Only MX blocks let NaN and infinities into their statistic.
             scale = where(isfinite(hi), scale, math.nan)
