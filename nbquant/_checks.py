@@ -28,7 +28,7 @@ def integer(name: str, value: Any, lowest: int | None = None, highest: int | Non
 def finite(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}")
-    if not math.isfinite(value):
+    if (isinstance(value, int) and value.bit_length() > 1023) or not math.isfinite(value):
         raise ValueError(f"{name} must be finite, not {value}")
     return float(value)
 
