@@ -33,7 +33,8 @@ from nbquant._formats import (
     uint8,
     uint16,
 )
-from nbquant._observers import HistogramObserver, MinMaxObserver, MovingAverageObserver
+from nbquant._histogram_observer import HistogramObserver
+from nbquant._observers import MinMaxObserver, MovingAverageObserver
 from nbquant._qparams import QParams, Quantized
 from nbquant._saving import load, save
 from nbquant._scheme import (

@@ -26,8 +26,10 @@ from nbquant._arrays import Source, take_typed
 from nbquant._blocks import Granularity, Shape, grid_of
 from nbquant._device import Device, Job
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE, UINT64
+from nbquant._histogram_observer import HistogramObserver
 from nbquant._lanes import Lanes, static
-from nbquant._observers import HistogramObserver, MinMaxObserver, Observer, _State
+from nbquant._observer_state import State
+from nbquant._observers import MinMaxObserver, Observer
 from nbquant._qparams import QParams, Scales
 from nbquant.cpu._device import HOST
 
@@ -201,7 +203,7 @@ def _run_step(
     return source.deliver(result)
 
 
-def observed(observer: Observer, x: Any) -> tuple[Device, _State | None, int]:
+def observed(observer: Observer, x: Any) -> tuple[Device, State | None, int]:
     """`Observer._observed`, with all of `x` as one batch."""
     _check_lazy_call("x", x)
     take_typed("x", np.zeros(0, x.dtype), COMPUTE_DTYPE)
@@ -218,7 +220,7 @@ def observed(observer: Observer, x: Any) -> tuple[Device, _State | None, int]:
     return HOST, after, int(batch.nonfinite.sum())
 
 
-def _reduce(empty: Observer, x: Any, scale_shape: Shape, *start: np.ndarray) -> _State:
+def _reduce(empty: Observer, x: Any, scale_shape: Shape, *start: np.ndarray) -> State:
     """The state of an `empty` observer after `x`. It begins with the range `start`, if given."""
     granularity = empty.scheme._granularity
     x = _cut_at_blocks(x, granularity)
@@ -231,7 +233,7 @@ def _reduce(empty: Observer, x: Any, scale_shape: Shape, *start: np.ndarray) -> 
         ends = (end[_index(blocks)] for end in start)
         by_blocks[blocks].append(dask.delayed(_observe_chunk)(empty, chunk, *ends))
     merged = dask.compute(*map(_merge_tree, by_blocks.values()))
-    parts = [_State(**observer.state_dict()) for observer in merged]
+    parts = [State(**observer.state_dict()) for observer in merged]
     state = empty._empty_state(scale_shape)
     dtype = parts[0].min.dtype
     state = state._replace(min=state.min.astype(dtype), max=state.max.astype(dtype))

@@ -3,36 +3,27 @@
 from __future__ import annotations
 
 import copy
+import os
+import threading
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from nbquant import _checks
 from nbquant._arithmetic.scales import middle
-from nbquant._arithmetic.statistics import HISTOGRAM_UNIT, Add, Extremes, Histogram, Observe, Rebin
+from nbquant._arithmetic.statistics import Extremes, Observe
 from nbquant._arithmetic.step import as_operand
-from nbquant._arrays import Source, check_same_device, export_copy, lazy_version, take
-from nbquant._blocks import Granularity, Grid, Shape, grid_of
+from nbquant._arrays import Source, check_same_device, export_copy, lazy_version
+from nbquant._blocks import Grid, Shape
 from nbquant._choose import qparams_of, scales_from_range
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import FLOAT32, FLOAT64, INT64
+from nbquant._observer_state import State, checked_state
 from nbquant._qparams import QParams
-from nbquant._range_search import METHODS, search_ranges
 from nbquant._scheme import Scheme
 from nbquant.cpu._device import HOST
-
-
-class _State(NamedTuple):
-    """Arrays in C order and the shape of the scale. An update replaces them, never changes them."""
-
-    min: Array
-    max: Array
-    #: How many NaNs and infinities were skipped.
-    nonfinite: Array
-    #: A histogram's counts, in `HISTOGRAM_UNIT`s, along one more axis.
-    histogram: Array | None = None
 
 
 class Observer:
@@ -45,6 +36,8 @@ class Observer:
                 "scheme must not have clip_search, which needs all the data at once: "
                 "use choose_qparams, or a HistogramObserver"
             )
+        #: One for each process, since a fork can inherit a lock that is held.
+        self._locks: dict[int, threading.Lock] = {}
         self.reset()
 
     @property
@@ -54,23 +47,25 @@ class Observer:
     def reset(self) -> Self:
         """Forgets everything that was observed."""
         self._device: Device = HOST
-        self._state: _State | None = None
+        self._state: State | None = None
         return self
 
     def update(self, x: Any) -> Self:
         """Takes in a batch. NaNs and infinities are counted in `nonfinite`, and skipped.
 
         On the CPU they also cause a warning. On a GPU that would wait for the device.
+        Threads may share an observer: their updates take turns.
         """
         lazy = lazy_version(x)
-        device, state, skipped = lazy.observed(self, x) if lazy else self._observed(x)
-        if skipped:
-            message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self._device, self._state = device, state
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            device, state, skipped = lazy.observed(self, x) if lazy else self._observed(x)
+            if skipped:
+                message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._device, self._state = device, state
         return self
 
-    def _observed(self, x: Any) -> tuple[Device, _State | None, int]:
+    def _observed(self, x: Any) -> tuple[Device, State | None, int]:
         """The device and the state after a batch, and how many of its values to warn of."""
         source = Source("x", x)
         device, grid = source.device, source.grid(self._scheme._granularity)
@@ -78,7 +73,7 @@ class Observer:
             return self._device, self._state, 0
         state = self._state_for(device, grid.scale_shape, "x")
         totals = device.run(Job(Extremes(source.compute_dtype, True, True), (source.array,)), grid)
-        batch = _State(*(device.dense(source.per_block(total, grid)) for total in totals))
+        batch = State(*(device.dense(source.per_block(total, grid)) for total in totals))
         updated = self._after_batch(state, self._observe(device, state, batch), source, grid)
         return device, updated, int(batch.nonfinite.sum()) if device.is_host else 0
 
@@ -119,7 +114,7 @@ class Observer:
         """Replaces what was observed with the `state_dict` of an observer like this one."""
         if not _checks.instance("state", state, Mapping):  # type: ignore[type-abstract]
             return self.reset()
-        self._device, self._state = HOST, self._checked_state(state)
+        self._device, self._state = HOST, checked_state(state, self._scheme, self._empty_state)
         return self
 
     def _options(self) -> dict[str, Any]:
@@ -131,7 +126,7 @@ class Observer:
 
     def __copy__(self) -> Self:
         result = type(self).__new__(type(self))
-        result.__dict__.update(self.__dict__)
+        result.__dict__.update(self.__dict__, _locks={})
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -141,14 +136,14 @@ class Observer:
         options = "".join(f", {name}={value!r}" for name, value in self._options().items())
         return f"{type(self).__name__}({self._scheme!r}{options})"
 
-    def _empty_state(self, shape: Shape) -> _State:
+    def _empty_state(self, shape: Shape) -> State:
         lo, hi = (np.full(shape, end, FLOAT32) for end in (np.inf, -np.inf))
-        return _State(lo, hi, np.zeros(shape, INT64))
+        return State(lo, hi, np.zeros(shape, INT64))
 
-    def _current(self) -> _State:
+    def _current(self) -> State:
         return self._state or self._empty_state(())
 
-    def _state_for(self, device: Device, shape: Shape, name: str) -> _State:
+    def _state_for(self, device: Device, shape: Shape, name: str) -> State:
         """The state, on the device of new data. State on the host follows the data."""
         state = self._state or self._empty_state(shape)
         if state.min.shape != shape:
@@ -157,54 +152,23 @@ class Observer:
             )
         if not self._device.is_host:
             check_same_device(name, device, self._device)
-        return _State(*(None if a is None else device.fetch(a, self._device) for a in state))
+        return State(*(None if a is None else device.fetch(a, self._device) for a in state))
 
     def _observe(
-        self, device: Device, state: _State, other: _State, weight: float | None = None
-    ) -> _State:
+        self, device: Device, state: State, other: State, weight: float | None = None
+    ) -> State:
         """The union of two ranges, or with `weight` their average."""
         dtype = FLOAT64 if 8 in (state.min.dtype.itemsize, other.min.dtype.itemsize) else FLOAT32
         outputs = tuple(device.empty(state.min.shape, kind) for kind in (dtype, dtype, INT64))
         uniform = () if weight is None else (as_operand(weight, dtype),)
         device.map(Job(Observe(dtype), (*state[:3], *other[:3]), outputs, uniform=uniform))
-        return _State(*outputs)
+        return State(*outputs)
 
-    def _after_batch(self, before: _State, after: _State, source: Source, grid: Grid) -> _State:
+    def _after_batch(self, before: State, after: State, source: Source, grid: Grid) -> State:
         return after
 
-    def _range(self, state: _State) -> tuple[Array, Array]:
+    def _range(self, state: State) -> tuple[Array, Array]:
         return state.min, state.max
-
-    def _checked_state(self, state: Mapping[str, Any]) -> _State:
-        arrays = {}
-        for key, value in state.items():
-            device, array = take(f"state[{key!r}]", value)
-            arrays[key] = device.download(array)
-        shape = arrays["min"].shape if "min" in arrays else ()
-        template = {k: v for k, v in self._empty_state(shape)._asdict().items() if v is not None}
-        if arrays.keys() != template.keys():
-            raise ValueError(f"state must have the keys {list(template)}, not {list(arrays)}")
-        axis, block = self._scheme._granularity
-        if block is None and len(shape) != (axis is not None):
-            raise ValueError(f"state has ranges of shape {shape}, which do not fit axis={axis}")
-        wide = FLOAT64 in (arrays["min"].dtype, arrays["max"].dtype)
-        for key, like in template.items():
-            array = arrays[key]
-            if array.shape != like.shape or not np.can_cast(array.dtype, like.dtype, "same_kind"):
-                raise ValueError(
-                    f"state[{key!r}] must be {like.dtype} of shape {like.shape}, "
-                    f"not {array.dtype} of shape {array.shape}"
-                )
-            is_count = like.dtype == INT64
-            if is_count and (array < 0).any():
-                raise ValueError(f"state[{key!r}] must hold counts, not negative numbers")
-            arrays[key] = array.astype(FLOAT64 if wide and not is_count else like.dtype, order="C")
-        lo, hi = arrays["min"], arrays["max"]
-        if not (
-            (np.isfinite(lo) & np.isfinite(hi) & (lo <= hi)) | (np.isposinf(lo) & np.isneginf(hi))
-        ).all():
-            raise ValueError("state must hold finite ranges with min <= max, or (inf, -inf)")
-        return _State(**arrays)
 
 
 def _rebuild(
@@ -214,7 +178,7 @@ def _rebuild(
     return kind(scheme, **options).load_state_dict(state)
 
 
-class _Mergeable(Observer):
+class MergeableObserver(Observer):
     def merge(self, other: Self) -> Self:
         """A new observer that has seen the data of both."""
         _checks.instance("other", other, type(self))
@@ -230,11 +194,11 @@ class _Mergeable(Observer):
         )
         return result
 
-    def _after_merge(self, device: Device, first: _State, second: _State, union: _State) -> _State:
+    def _after_merge(self, device: Device, first: State, second: State, union: State) -> State:
         return union
 
 
-class MinMaxObserver(_Mergeable):
+class MinMaxObserver(MergeableObserver):
     """Keeps the smallest and largest value of each block."""
 
 
@@ -255,76 +219,6 @@ class MovingAverageObserver(Observer):
         return {"averaging_constant": self._averaging_constant}
 
     def _observe(
-        self, device: Device, state: _State, other: _State, weight: float | None = None
-    ) -> _State:
+        self, device: Device, state: State, other: State, weight: float | None = None
+    ) -> State:
         return super()._observe(device, state, other, self._averaging_constant)
-
-
-class HistogramObserver(_Mergeable):
-    """Keeps a histogram of each block, and clips its range by `method`:
-
-    - `"mse"`: for the least squared error, by PyTorch's search.
-    - `"percentile"`: to the middle `percentile` percent of the values.
-    - `"entropy"`: for the least KL divergence between the data and their quantized form.
-
-    `min` and `max` are the extremes before clipping. The search runs on the host.
-    """
-
-    def __init__(
-        self, scheme: Scheme, bins: int = 2048, method: str = "mse", *, percentile: float = 99.99
-    ) -> None:
-        super().__init__(scheme)
-        self._bins = _checks.integer("bins", bins, 2, 1 << 20)
-        self._method = _checks.choice("method", method, METHODS)
-        self._percentile = _checks.finite("percentile", percentile)
-        if not 0 < percentile <= 100:
-            raise ValueError(f"percentile must be above 0 and at most 100, not {percentile}")
-
-    @property
-    def bins(self) -> int:
-        return self._bins
-
-    @property
-    def method(self) -> str:
-        return self._method
-
-    @property
-    def percentile(self) -> float:
-        return self._percentile
-
-    @property
-    def histogram(self) -> np.ndarray:
-        """How many values fell in each of `bins` equal parts of the range, as float64."""
-        return np.asarray(self._device.download(self._current().histogram) / HISTOGRAM_UNIT)
-
-    def _options(self) -> dict[str, Any]:
-        return {"bins": self._bins, "method": self._method, "percentile": self._percentile}
-
-    def _empty_state(self, shape: Shape) -> _State:
-        return super()._empty_state(shape)._replace(histogram=np.zeros((*shape, self._bins), INT64))
-
-    def _after_batch(self, before: _State, after: _State, source: Source, grid: Grid) -> _State:
-        device, order = source.device, source.order
-        ends = tuple(device.dense(end.reshape(grid.block_shape), order) for end in after[:2])
-        (counts,) = device.run(Job(Histogram(self._bins), (source.array,), per_block=ends), grid)
-        counts = device.dense(source.per_block(counts, grid, self._bins))
-        return self._with_sum(device, after, self._rebinned(device, before, after), counts)
-
-    def _after_merge(self, device: Device, first: _State, second: _State, union: _State) -> _State:
-        parts = (self._rebinned(device, part, union) for part in (first, second))
-        return self._with_sum(device, union, *parts)
-
-    def _rebinned(self, device: Device, old: _State, new: _State) -> Array:
-        grid = grid_of((old.min.size, self._bins), Granularity(axis=0), None, True)
-        job = Job(Rebin(self._bins), (old.histogram,), per_block=(*old[:2], *new[:2]))
-        return device.run(job, grid)[0]
-
-    def _with_sum(self, device: Device, state: _State, *counts: Array) -> _State:
-        total = device.empty((*state.min.shape, self._bins), INT64)
-        device.map(Job(Add(), counts, (total,)))
-        return state._replace(histogram=total)
-
-    def _range(self, state: _State) -> tuple[Array, Array]:
-        lo, hi = (self._device.download(end) for end in state[:2])
-        lo, hi = search_ranges(self.histogram, lo, hi, self._scheme, self._method, self._percentile)
-        return self._device.upload(lo), self._device.upload(hi)

@@ -1,5 +1,7 @@
 """Chooses the part of a histogram to keep. Each method returns the first and last bin of it."""
 
+import functools
+
 import numpy as np
 
 from nbquant._apply import fake_quantize
@@ -9,8 +11,10 @@ from nbquant._scheme import Scheme
 
 METHODS = ("mse", "percentile", "entropy")
 
-#: The share of the values that each step of PyTorch's search trims from a tail.
-_TRIM_STEP = 1e-5
+#: Each step of PyTorch's search trims one of this many equal shares of the values from a tail.
+_TRIM_STEPS = 100_000
+#: It takes every 8-bit format to have this many codes, even with `reduce_range`.
+_TRIM_LEVELS = 256
 #: How many ranges the other searches try.
 _CANDIDATES = 128
 
@@ -24,6 +28,8 @@ def search_ranges(
     percentile: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The clipped range of each block, whose histogram spans `lo` to `hi`."""
+    # PyTorch's search stops at the first rise in error, which with fewer bits is far too early.
+    like_pytorch = isinstance(scheme.format, Int) and scheme.format.bits == 8
     clipped_lo, clipped_hi = lo.copy(), hi.copy()
     for block in np.ndindex(lo.shape):
         counts, start, end = histograms[block], lo[block], hi[block]
@@ -31,11 +37,11 @@ def search_ranges(
             continue
         if method == "percentile":
             first, last = _central(counts, (100 - percentile) / 200)
-        elif method == "mse" and isinstance(scheme._rule.format, Int):
-            first, last = _trim_tails(counts, scheme._rule.format)
+        elif method == "mse" and like_pytorch:
+            first, last = _trim_tails(counts)
         else:
             first, last = _best_candidate(counts, float(start), float(end), scheme, method)
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             width = (end - start) / counts.size
             ends = (start + width * first, start + width * (last + 1))
         if not np.isfinite(ends).all():
@@ -47,43 +53,48 @@ def search_ranges(
 
 def _central(counts: np.ndarray, tail: float) -> tuple[int, int]:
     """The bins that remain when at most `tail` of the values is dropped at each end."""
-    allowed = tail * counts.sum()
+    allowed = round(tail * counts.sum(), 6)
     first = int(np.searchsorted(np.cumsum(counts), allowed, "right"))
     return first, counts.size - 1 - int(np.searchsorted(np.cumsum(counts[::-1]), allowed, "right"))
 
 
-def _trim_tails(counts: np.ndarray, format: Int) -> tuple[int, int]:
+def _trim_tails(counts: np.ndarray) -> tuple[int, int]:
     """Trims whichever tail gives up more bins for the next step, until the error grows."""
-    cumulative = np.cumsum(counts)
-    # All the quantiles that a tail can pass, and the bin that each would make it end at.
-    steps = np.full(round(1 / _TRIM_STEP), _TRIM_STEP)
-    firsts = np.searchsorted(cumulative, np.cumsum(steps) * cumulative[-1], "left")
-    uppers = np.subtract.accumulate(np.append(1.0, steps))[1:]
-    lasts = np.searchsorted(cumulative, uppers * cumulative[-1], "right") - 1
+    # Quantiles often fall exactly on a count, and PyTorch settles that in float32.
+    cumulative = np.cumsum(counts).astype(np.float32)
+    lowers, uppers = ((shares * float(cumulative[-1])).astype(np.float32) for shares in _shares())
     first, last, least = 0, counts.size - 1, np.inf
-    low_steps = high_steps = 0
-    while low_steps + high_steps < steps.size:
-        next_first = min(max(int(firsts[low_steps]), first), last)
-        next_last = max(min(int(lasts[high_steps]), last), first)
+    low, high = 0, _TRIM_STEPS - 1
+    while low <= high and first < last:
+        next_first = min(max(int(cumulative.searchsorted(lowers[low], "left")), first), last)
+        next_last = max(min(int(cumulative.searchsorted(uppers[high], "right")) - 1, last), first)
+        if (next_first, next_last) == (first, last):
+            # Skips the steps that would move nothing.
+            high = int(uppers.searchsorted(cumulative[last], "left")) - 1
+            continue
         if next_first - first > last - next_last:
-            candidate = next_first, last
-            low_steps += 1
+            candidate, low = (next_first, last), low + 1
         else:
-            candidate = first, next_last
-            high_steps += 1
-        if candidate != (first, last):
-            error = _uniform_error(counts, *candidate, format.max - format.min + 1)
-            if error > least:
-                break
-            (first, last), least = candidate, error
+            candidate, high = (first, next_last), high - 1
+        error = _uniform_error(counts, *candidate)
+        if error > least:
+            break
+        (first, last), least = candidate, error
     return first, last
 
 
-def _uniform_error(counts: np.ndarray, first: int, last: int, levels: int) -> float:
-    """The squared error of `levels` equal cells over those bins, if each bin is filled evenly."""
-    cell = (last - first + 1) / levels
+@functools.cache
+def _shares() -> tuple[np.ndarray, np.ndarray]:
+    """The quantiles that each tail can pass, both rising, summed step by step as PyTorch does."""
+    steps = np.full(_TRIM_STEPS, 1 / _TRIM_STEPS)
+    return np.cumsum(steps), np.subtract.accumulate(np.append(1.0, steps))[:0:-1].copy()
+
+
+def _uniform_error(counts: np.ndarray, first: int, last: int) -> float:
+    """The squared error of equal cells over those bins, if each bin is filled evenly."""
+    cell = (last - first + 1) / _TRIM_LEVELS
     edges = np.arange(counts.size + 1) - first
-    cells = np.clip(edges // cell, 0, levels - 1)
+    cells = np.clip(edges // cell, 0, _TRIM_LEVELS - 1)
     # Three times the integral of the squared error, up to each edge.
     integral = cells * cell**3 / 4 + (edges - (cells + 0.5) * cell) ** 3
     return float(counts @ np.diff(integral))
@@ -92,13 +103,16 @@ def _uniform_error(counts: np.ndarray, first: int, last: int, levels: int) -> fl
 def _best_candidate(
     counts: np.ndarray, lo: float, hi: float, scheme: Scheme, method: str
 ) -> tuple[int, int]:
-    """Quantizes the bins' middles with the scheme itself, for ranges shrunk toward zero."""
+    """Quantizes the bins' middles with the scheme itself, for ever narrower ranges."""
     unit = max(-lo, hi)
     edges = np.linspace(lo / unit, hi / unit, counts.size + 1)
     middles = (edges[:-1] + edges[1:]) / 2
-    limits = np.linspace(1, 0, _CANDIDATES, endpoint=False)
-    firsts = np.clip(np.searchsorted(edges, -limits, "right") - 1, 0, counts.size - 1)
-    lasts = np.clip(np.searchsorted(edges, limits, "left") - 1, firsts, counts.size - 1)
+    median = middles[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]
+    center = 0 if scheme.mapping == "symmetric" else median
+    # Squaring gives finer steps to the narrow ranges that remain when outliers are dropped.
+    radii = abs(edges - center).max() * np.linspace(1, 0, _CANDIDATES, endpoint=False) ** 2
+    firsts = np.clip(np.searchsorted(edges, center - radii, "right") - 1, 0, counts.size - 1)
+    lasts = np.clip(np.searchsorted(edges, center + radii, "left") - 1, firsts, counts.size - 1)
     per_candidate = Scheme(scheme._rule.format, scheme.mapping, axis=0)
     qparams = choose_qparams(np.stack([edges[firsts], edges[lasts + 1]], axis=1), per_candidate)
     values = fake_quantize(np.tile(middles, (_CANDIDATES, 1)), qparams)

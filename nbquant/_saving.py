@@ -11,7 +11,8 @@ from nbquant import _checks
 from nbquant._archive import Reader, Writer, reading
 from nbquant._arrays import take
 from nbquant._descriptions import format_fields, format_from
-from nbquant._observers import HistogramObserver, MinMaxObserver, MovingAverageObserver, Observer
+from nbquant._histogram_observer import HistogramObserver
+from nbquant._observers import MinMaxObserver, MovingAverageObserver, Observer
 from nbquant._qparams import QParams, Quantized
 from nbquant._scheme import Scheme
 
