@@ -77,3 +77,9 @@ def test_without_a_seed_calls_differ_and_leave_numpys_generator_alone():
     x, before = np.full(200, 0.5, np.float32), repr(np.random.get_state())  # noqa: NPY002
     assert (nq.quantize(x, INT8) != nq.quantize(x, INT8)).any()
     assert repr(np.random.get_state()) == before  # noqa: NPY002
+
+
+def test_a_seed_gives_the_same_codes_everywhere(device):
+    """Frozen, so that a seeded run can be repeated on another machine and with a later release."""
+    codes = device.get(nq.quantize(device.put(np.full(64, 0.5, np.float32)), INT8, seed=0))
+    assert np.packbits(codes).tobytes().hex() == "6c447617d0b4fb46"

@@ -1,0 +1,185 @@
+"""Programs for a process of their own. `run` starts one, and a failed assertion fails the test.
+
+Each imports what it needs itself, because the order of imports is often the point.
+"""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+#: Large enough for threads.
+X = np.linspace(-200, 200, 300_000, dtype=np.float32)
+
+
+def start(scenario, package=ROOT, **environment):
+    """`package` is the folder to import nbquant from. A variable that is None is removed."""
+    defaults = {"NUMBA_NUM_THREADS": 3, "OMP_WAIT_POLICY": "passive", "PYTHONPATH": package}
+    variables = os.environ | defaults | environment
+    return subprocess.Popen(
+        [sys.executable, __file__, scenario.__name__],
+        env={name: str(value) for name, value in variables.items() if value is not None},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    try:
+        output, errors = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output.strip()
+
+
+def run(scenario, **options):
+    return finish(start(scenario, **options))
+
+
+def check_quantize(scale=1, size=X.size):
+    import nbquant as nq
+
+    codes = nq.quantize(X[:size], nq.QParams("int8", scale))
+    assert (codes == np.rint(X[:size] / np.float32(scale)).clip(-128, 127)).all()
+    return scale
+
+
+def use_threads():
+    """Runs on the layer that the test asked for, and keeps to it even on a busy machine."""
+    import numba
+
+    from nbquant.cpu._contention import Contention
+
+    Contention.favors_serial = lambda self, work: False
+    check_quantize()
+    assert numba.threading_layer() == os.environ["NUMBA_THREADING_LAYER"]
+
+
+def in_forked_child(function):
+    child = multiprocessing.get_context("fork").Process(target=function, daemon=True)
+    child.start()
+    child.join(100)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def threads_and_forks():
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check_quantize, [1, 2, 3, 4]))
+        use_threads()
+        busy = pool.map(check_quantize, range(1, 200))
+        for _ in range(3):
+            in_forked_child(check_quantize)
+        list(busy)
+
+
+def fork_while_compiling():
+    from numba.core.compiler_lock import global_compiler_lock
+
+    import nbquant  # noqa: F401
+
+    holding = threading.Event()
+
+    def compile_slowly():
+        with global_compiler_lock:
+            holding.set()
+            threading.Event().wait(0.5)
+
+    threading.Thread(target=compile_slowly).start()
+    holding.wait()
+    in_forked_child(check_quantize)
+
+
+def data_loader():
+    import torch
+
+    def load():
+        loader = torch.utils.data.DataLoader(
+            [1, 2, 3],
+            batch_size=None,
+            collate_fn=check_quantize,
+            num_workers=2,
+            multiprocessing_context="fork",
+            timeout=100,
+        )
+        assert list(loader) == [1, 2, 3]
+
+    torch.set_num_threads(2)
+    torch.ones(1 << 22).sum()
+    # Only torch has used threads, and the workers import nbquant for the first time.
+    load()
+    use_threads()
+    assert torch.get_num_threads() == 2
+    load()
+
+
+def digest_of_results():
+    import hashlib
+
+    import nbquant as nq
+
+    x = np.random.default_rng(0).standard_normal((300, 1001), np.float32)
+    results = [nq.HistogramObserver(nq.Scheme("int8")).update(x).histogram]
+    for axis in None, 0, 1:
+        qp = nq.choose_qparams(x / 2, nq.Scheme("int8", axis=axis))
+        results += nq.learnable_backward(x[::-1], x, qp)
+    results.append(nq.quantize(x, nq.QParams("int8", 1, rounding="stochastic"), seed=5))
+    print(hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
+
+
+def side_effects():
+    import numba
+    from numba.core import event
+
+    def settings():
+        start_method = multiprocessing.get_start_method(allow_none=True)
+        config = {name: value for name, value in vars(numba.config).items() if name.isupper()}
+        # Flushing subnormals to zero is a mode of the whole thread.
+        subnormal = float(np.float32(1e-40) * np.float32(1))
+        return (
+            dict(os.environ),
+            config,
+            np.geterr(),
+            list(warnings.filters),
+            start_method,
+            subnormal,
+        )
+
+    before, threads = settings(), threading.active_count()
+    with event.install_recorder("numba:compile") as compilations:
+        import nbquant.compat.deepspeed
+        import nbquant.compat.pytorch  # noqa: F401
+    assert not compilations.buffer
+    assert not os.listdir(os.environ["NUMBA_CACHE_DIR"])
+    heavy = {"torch", "jax", "cupy", "dask", "numba.cuda", "numba_cuda", "cuda.bindings", "rich"}
+    assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
+    assert (settings(), threading.active_count()) == (before, threads)
+    use_threads()
+    assert settings() == before
+
+
+def count_compilations():
+    from numba.core import event
+
+    with event.install_recorder("numba:run_pass") as passes:
+        check_quantize(size=100)
+    print("compiled" if passes.buffer else "loaded")
+
+
+def print_a_code():
+    import nbquant as nq
+
+    print(nq.quantize(np.float32([2.75]), nq.QParams("int8", 1))[0])
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

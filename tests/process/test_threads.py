@@ -1,0 +1,33 @@
+import pytest
+
+from tests.process import scenarios
+from tests.process.scenarios import run
+
+
+@pytest.fixture(params=["omp", "workqueue"])
+def layer(request):
+    if request.param == "omp":
+        pytest.importorskip("numba.np.ufunc.omppool", exc_type=ImportError)
+    return request.param
+
+
+def test_many_threads_and_forks_from_among_them(layer):
+    run(scenarios.threads_and_forks, NUMBA_THREADING_LAYER=layer)
+
+
+def test_a_fork_while_another_thread_compiles():
+    run(scenarios.fork_while_compiling)
+
+
+def test_data_loader_workers(layer):
+    pytest.importorskip("torch")
+    run(scenarios.data_loader, NUMBA_THREADING_LAYER=layer)
+
+
+def test_results_and_sums_are_the_same_on_any_number_of_threads():
+    digests = {run(scenarios.digest_of_results, NUMBA_NUM_THREADS=n) for n in (1, 2, 5)}
+    assert [len(digest) for digest in digests] == [64]
+
+
+def test_importing_and_calling_change_nothing_in_the_process(tmp_path):
+    run(scenarios.side_effects, NUMBA_CACHE_DIR=tmp_path, NUMBA_THREADING_LAYER="workqueue")
