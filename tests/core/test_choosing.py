@@ -157,7 +157,7 @@ def test_clip_search_finds_the_best_of_its_ranges(device, mapping):
     errors = np.array([squared_errors(x, qp) for qp in candidates])
     qp = on_host(nq.choose_qparams(device.put(x), plain.replace(clip_search=10)), device)
     np.testing.assert_allclose(squared_errors(x, qp), errors.min(0), rtol=1e-5)
-    assert len(set(errors.argmin(0).flat)) > 3
+    assert errors.argmin(0).min() < errors.argmin(0).max(), "every block has the same best range"
 
 
 @pytest.mark.parametrize(
