@@ -20,7 +20,7 @@ from tests.support import (
 )
 
 # Around one and two vectors of 8 or 16 lanes.
-LENGTHS = st.sampled_from([1, 2, 3, 5, 7, 8, 15, 16, 17, 32, 33, 70])
+LENGTHS = st.sampled_from([1, 2, 3, 8, 16, 17, 32, 33, 70, 131])
 
 
 @st.composite
@@ -93,6 +93,11 @@ def test_any_layout(device, check, layout):
 @given(layout=layouts(max_rank=2), dtype=st.sampled_from(["float16", "bfloat16", "float64"]))
 def test_any_layout_of_other_dtypes(device, layout, dtype):
     check_applied(device, *layout, dtype)
+
+
+@pytest.mark.parametrize("length", range(2, 16))
+def test_every_block_that_is_shorter_than_a_vector(device, length):
+    check_extremes(device, (2, 541), {"block": length}, np.asarray)
 
 
 @pytest.mark.parametrize("check", [check_applied, check_extremes])
