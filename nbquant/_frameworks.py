@@ -16,6 +16,7 @@ from nbquant import _dlpack
 from nbquant._blocks import Shape
 from nbquant._device import Array, Device
 from nbquant._dtypes import UINT8, unsigned
+from nbquant._recycling import recycled_empty
 from nbquant.cpu._device import HOST, CpuDevice
 
 
@@ -85,7 +86,7 @@ class Torch(Library):
             for dtype in shared
         }
         self._exports = {dtype: (unsigned(dtype), getattr(torch, dtype.name)) for dtype in shared}
-        self._device = CpuDevice(self._export)
+        self._device = _TorchHost(self._export)
 
     def take(self, name: str, value: Any) -> tuple[Device, Array]:
         if value.is_neg():
@@ -124,6 +125,11 @@ class Torch(Library):
             bits, own = self._exports[dtype]
             return self._from_numpy(array.view(bits)).view(own)
         return self._from_numpy(array.view(UINT8) if is_small_float(dtype) else array)
+
+
+class _TorchHost(CpuDevice):
+    def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        return recycled_empty(shape, dtype)
 
 
 class Jax(Library):

@@ -1,6 +1,7 @@
 """The input decides the result's type, for every public function and every library."""
 
 import gc
+import tracemalloc
 import weakref
 
 import ml_dtypes
@@ -9,6 +10,7 @@ import pytest
 
 import nbquant as nq
 from nbquant._arrays import take
+from nbquant._recycling import recycled_empty
 from nbquant.compat import caffe2, deepspeed, pytorch
 
 torch = pytest.importorskip("torch")
@@ -265,6 +267,27 @@ def test_a_tensor_is_left_as_it_was():
     x = torch.ones(4, 3)
     nq.fake_quantize(x, QP, out=x)
     assert x.resize_(100).shape == (100,)
+
+
+def test_a_results_memory_is_reused_only_when_its_last_view_is_gone():
+    x = torch.zeros(4, 2, 1 << 16).transpose(1, 2)
+    view = nq.fake_quantize(x, QP)[0]
+    address = view.data_ptr()
+    other = nq.fake_quantize(x + 1, QP)
+    assert other.all()
+    assert not view.any()
+    del view
+    assert nq.fake_quantize(x, QP).data_ptr() == address
+
+
+def test_little_memory_is_kept_for_reuse():
+    tracemalloc.start()
+    try:
+        for mebibytes in range(20, 40):
+            recycled_empty((mebibytes << 20,), np.dtype(np.uint8))
+        assert 39 << 20 <= tracemalloc.get_traced_memory()[0] <= 64 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_autograd_learns_of_a_write():
