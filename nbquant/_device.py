@@ -110,6 +110,10 @@ class Device(ABC):
     def export(self, array: Array) -> Any:
         """The array as the caller's array type, without a copy."""
 
+    def for_tracing(self, array: Array) -> Any:
+        """The array as something that `torch.compile` can read, if this device has such a thing."""
+        return array
+
     def empty(self, shape: Shape, dtype: np.dtype, order: Order = None) -> Array:
         if order is None:
             return self.allocate(shape, dtype)

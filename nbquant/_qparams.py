@@ -62,7 +62,7 @@ class QParams:
     _home: Device
     _scales: Scales
     _copies: dict[Hashable, Scales]
-    #: The settings as text, and arrays of NumPy's or the home's library: what a tracer can read.
+    #: The settings as text, and the arrays: plain attributes, for `torch.compile` to read.
     _portable: tuple[str, tuple[Any, ...]]
 
     def __init__(
@@ -130,7 +130,7 @@ class QParams:
         home: Device,
         scales: Scales,
     ) -> None:
-        arrays = scales if home.is_host else (a if a is None else home.export(a) for a in scales)
+        arrays = [a if a is None else home.for_tracing(a) for a in scales]
         portable = settings_text(rule, granularity), tuple(arrays)
         fields = ({home.name: scales}, granularity, home, portable, rule, scale_format, scales)
         for name, value in zip(QParams.__slots__, fields, strict=True):

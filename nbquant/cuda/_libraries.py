@@ -76,6 +76,9 @@ class Torch(CudaDevice):
             storage, offset, array.shape, steps
         )
 
+    def for_tracing(self, array: DeviceArray) -> Any:
+        return self.export(array)
+
 
 class CuPy(CudaDevice):
     def __init__(self, ordinal: int) -> None:

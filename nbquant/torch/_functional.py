@@ -33,7 +33,7 @@ def check_input(x: Any) -> None:
 def operands_of(qp: QParams, x: Tensor | None = None) -> tuple[Any, ...]:
     """The qparams as an operator takes them. The tensors share their memory: never change them."""
     settings, arrays = qp._portable
-    if x is not None and x.is_cuda and not torch.compiler.is_compiling():
+    if not (x is None or torch.compiler.is_compiling() or (qp._home.is_host and not x.is_cuda)):
         # The qparams keep this copy, whereas the operator would make one on every call.
         device = take("x", x)[0]
         return *(None if a is None else device.export(a) for a in qp._on(device)), settings
