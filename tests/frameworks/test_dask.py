@@ -57,7 +57,7 @@ def assert_same_state(observer, expected):
 @pytest.mark.parametrize("rounding", ["nearest_even", "stochastic"])
 @pytest.mark.parametrize("granularity", GRANULARITIES, ids=str)
 def test_codes_and_values(granularity, rounding):
-    qp = nq.choose_qparams(X, nq.Scheme("uint8", rounding=rounding, **granularity))
+    qp = nq.choose_qparams(X, nq.Scheme("int4", rounding=rounding, **granularity))
     codes, expected = nq.quantize(da.from_array(X, CHUNKS), qp, seed=3), nq.quantize(X, qp, seed=3)
     assert codes.chunks == CHUNKS
     assert_computes_to(codes, expected)
@@ -66,7 +66,7 @@ def test_codes_and_values(granularity, rounding):
 
 def test_stochastic_rounding_of_transposed_chunks():
     x = X.reshape(21, 7, 10)
-    qp = nq.choose_qparams(X, nq.Scheme("uint8", rounding="stochastic"))
+    qp = nq.choose_qparams(X, nq.Scheme("int4", rounding="stochastic"))
     lazy = da.from_array(x, (8, 3, 4)).transpose(2, 0, 1)
     expected = nq.quantize(x.transpose(2, 0, 1).copy(), qp, seed=3)
     assert_computes_to(nq.quantize(lazy, qp, seed=3), expected)
@@ -86,7 +86,7 @@ def test_fake_quantize_with_its_mask(x):
 
 
 def test_noise_without_a_seed_is_fixed_for_each_call():
-    qp = nq.choose_qparams(X, nq.Scheme("uint8", rounding="stochastic"))
+    qp = nq.choose_qparams(X, nq.Scheme("int4", rounding="stochastic"))
     first, second = (nq.quantize(da.from_array(X, CHUNKS), qp) for _ in range(2))
     assert_array_equal(first.compute(), first.compute())
     assert not np.array_equal(*dask.compute(first, second))
@@ -112,7 +112,7 @@ def test_a_row_that_cannot_be_encoded_is_located():
 
 
 def test_nothing_is_computed_until_asked():
-    qp = nq.QParams("int8", 1.0)
+    qp = nq.QParams("int4", 1.0)
     results = [
         nq.quantize(never_computed(X), qp),
         nq.fake_quantize(never_computed(X), qp),
@@ -133,7 +133,7 @@ def test_nothing_is_computed_until_asked():
         (lambda x, qp: nq.quantize(x.astype(int), qp), TypeError, "x must be an array of"),
         (lambda x, qp: nq.dequantize(x, qp), TypeError, "q must be an array of"),
         (lambda x, qp: nq.quantize(x[x > 0], qp), ValueError, "compute_chunk_sizes"),
-        (lambda x, qp: nq.quantize(x, nq.QParams("int8", [1], axis=0)), ValueError, r"\(21,\)"),
+        (lambda x, qp: nq.quantize(x, nq.QParams("int4", [1], axis=0)), ValueError, r"\(21,\)"),
         (lambda x, qp: nq.quantize_dynamic(x, nq.NF4), TypeError, "not a Dask array"),
         (
             lambda x, qp: nq.MinMaxObserver(nq.NF4).update(x.astype(int)),
@@ -144,7 +144,7 @@ def test_nothing_is_computed_until_asked():
 )
 def test_bad_arguments_raise_at_once(call, error, message):
     with pytest.raises(error, match=message):
-        call(never_computed(X), nq.QParams("int8", 1.0))
+        call(never_computed(X), nq.QParams("int4", 1.0))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_bad_arguments_raise_at_once(call, error, message):
 )
 @pytest.mark.parametrize("granularity", [{}, {"axis": 1}, {"block": (8, 32)}], ids=str)
 def test_an_observer_takes_the_array_as_one_batch(kind, granularity):
-    observer, expected = (kind(nq.Scheme("uint8", **granularity)) for _ in range(2))
+    observer, expected = (kind(nq.Scheme("int4", **granularity)) for _ in range(2))
     for batch in (X, X[::-1] * 2):
         assert observer.update(da.from_array(batch, CHUNKS)) is observer
         assert_same_state(observer, expected.update(batch))
@@ -162,14 +162,14 @@ def test_an_observer_warns_once_of_skipped_values():
     x = X.astype(np.float64)
     x[:6, :4] = np.nan
     with pytest.warns(RuntimeWarning, match="skipped 24 ") as warnings:
-        observer = nq.MinMaxObserver(nq.Scheme("uint8")).update(da.from_array(x, CHUNKS))
+        observer = nq.MinMaxObserver(nq.Scheme("int4")).update(da.from_array(x, CHUNKS))
     assert len(warnings) == 1
     assert (observer.min, observer.max, observer.nonfinite) == (np.nanmin(x), np.nanmax(x), 24)
     assert observer.min.dtype == np.float64
 
 
 def test_a_cluster_of_worker_processes():
-    scheme = nq.Scheme("uint8", block=16, rounding="stochastic")
+    scheme = nq.Scheme("int4", block=16, rounding="stochastic")
     expected = nq.HistogramObserver(scheme, bins=32).update(X)
     qp, x = nq.choose_qparams(X, scheme), da.from_array(X, CHUNKS)
     with (
