@@ -109,7 +109,9 @@ class Observe(Step):
         weight = from_operand(site.params[0], self.dtype)
         both = (lo <= hi) & (new_lo <= new_hi)
         lo = where(both, _move_toward(lo, new_lo, weight), wider_lo)
-        return lo, where(both, _move_toward(hi, new_hi, weight), wider_hi), skipped
+        # Rounding can leave the ends crossed, which would read as an empty range.
+        hi = where(both, maximum(lo, _move_toward(hi, new_hi, weight)), wider_hi)
+        return lo, hi, skipped
 
 
 def _move_toward(old: Lanes, new: Lanes, weight: Lanes) -> Lanes:

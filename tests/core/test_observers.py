@@ -99,6 +99,14 @@ def test_the_moving_average_has_the_bits_of_torchs(device):
     assert_same(device.get(ours.qparams().scale), theirs.calculate_qparams()[0].numpy())
 
 
+def test_rounding_never_crosses_the_ends_of_a_moving_average(device):
+    observer = nq.MovingAverageObserver(UINT8, 1)
+    for batch in [-1, 1e8], [1, 1.5]:
+        observer.update(device.put(np.float32(batch)))
+    assert device.get(observer.min) <= device.get(observer.max)
+    assert_same_state(pickle.loads(pickle.dumps(observer)), observer)
+
+
 @every_kind
 def test_nan_and_infinities_are_counted_and_skipped(device, kind):
     dirty = np.float32([[np.nan, -1, 4], [np.nan, np.inf, -np.inf]])
