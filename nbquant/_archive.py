@@ -59,6 +59,8 @@ class Writer:
 def _replacing(path: Path) -> Iterator[Path]:
     """A temporary file that takes the place of `path` once it is complete and on the disk."""
     target = path.resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"path must be a regular file, not a folder, pipe or device: {path}")
     partial = target.with_name(f".nbquant-{uuid.uuid4().hex}.partial")
     try:
         partial.touch(exist_ok=False)

@@ -183,6 +183,14 @@ def test_missing_places_raise_the_usual_errors(path):
         nq.save({}, path)
 
 
+def test_only_a_regular_file_is_replaced(path):
+    os.mkfifo(path)
+    for target in path, path.parent:
+        with pytest.raises(ValueError, match="path must be a regular file"):
+            nq.save(target, {})
+    assert path.is_fifo()
+
+
 def test_a_newer_file_asks_for_an_upgrade(path):
     nq.save(path, {"a": np.ones(2)})
     rewrite(path, nbquant_version="2")
