@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import numpy as np
-
 from nbquant import _checks
 from nbquant._arithmetic.codes import IntCodes
 from nbquant._arithmetic.rounding import noise_key, uniform_noise
 from nbquant._arithmetic.statistics import Extremes, LargestMagnitude, to_float
 from nbquant._arithmetic.step import Site, Step
-from nbquant._arrays import Source, take
+from nbquant._arrays import Source
 from nbquant._blocks import Granularity, grid_of
 from nbquant._device import Job
 from nbquant._dtypes import FLOAT64
@@ -35,10 +33,6 @@ def ds_quantize(
 
     Returns `x`. A group's range comes from its finite values; infinities saturate and NaN stays.
     """
-    if not hasattr(x, "shape") or isinstance(x, np.generic):
-        raise TypeError(f"x must be an array, to be changed in place, not {type(x).__name__}")
-    if not take("x", x)[1].flags.writeable:
-        raise ValueError("x must be writable, to be changed in place, not read-only or immutable")
     source = Source("x", x, keep_order=False)
     groups, size = _checks.integer("groups", groups, 1), source.array.size
     if size % groups:
@@ -46,7 +40,10 @@ def ds_quantize(
     asymmetric = _checks.flag("asymmetric", asymmetric)
     stochastic = _checks.flag("stochastic", stochastic)
     format, key = Int(bits, signed=not asymmetric), noise_key(seed)
-    y = source.result(source.array.dtype, x)
+    try:
+        y = source.result(source.array.dtype, x)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"x is changed in place, so it must be fit for out=: {error}") from None
     if size:
         device, dtype = source.device, source.compute_dtype
         statistic = Extremes(dtype) if asymmetric else LargestMagnitude(dtype)

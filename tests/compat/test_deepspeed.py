@@ -105,8 +105,8 @@ def test_an_empty_array_is_returned():
         ({"bits": 33}, "bits must be"),
         ({"asymmetric": "yes"}, "asymmetric must be"),
         ({"seed": -1}, "seed must be"),
-        ({"x": [1.0, 2.0]}, "x must be an array"),
-        ({"x": np.broadcast_to(1.0, 4)}, "x must be writable"),
+        ({"x": [1.0, 2.0]}, "x is changed in place.*an array"),
+        ({"x": np.broadcast_to(1.0, 4)}, "x is changed in place.*writable"),
         ({"x": np.arange(4)}, "x must be an array of"),
     ],
 )
