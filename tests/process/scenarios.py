@@ -181,5 +181,18 @@ def print_a_code():
     print(nq.quantize(np.float32([2.75]), nq.QParams("int8", 1))[0])
 
 
+def write_beyond_an_output():
+    import pytest
+
+    from nbquant._arithmetic.statistics import Add
+    from nbquant._device import Job
+    from nbquant.cpu._device import HOST
+
+    # The output is a view, so nothing is harmed if the check is missing.
+    x, room = np.ones(40, np.int64), np.zeros(40, np.int64)
+    with pytest.raises(RuntimeError, match="kernel failed"):
+        HOST.map(Job(Add(), (x, x), (room[:39],)))
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

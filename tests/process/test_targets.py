@@ -7,7 +7,7 @@ import sys
 import pytest
 from llvmlite.binding import get_host_cpu_features
 
-from tests.process.scenarios import ROOT
+from tests.process.scenarios import ROOT, run, write_beyond_an_output
 
 AVX2 = ["avx", "avx2", "bmi", "bmi2", "f16c", "fma", "sse4.1", "sse4.2"]
 
@@ -18,14 +18,18 @@ INSTRUCTIONS = [
     "core/test_equation.py::test_results_are_rounded_once_to_half_precision[float16]",
     "core/test_floats.py::test_every_boundary_rounds_as_in_ml_dtypes[float8_e4m3fn]",
     "core/test_floats.py::test_values_and_masks_at_every_boundary[nf4-nearest_even-True]",
-    "core/test_granularity.py::test_any_layout[check_dynamic]",
+    *(
+        f"core/test_granularity.py::test_across_tasks_and_threads[{name}-check_dynamic]"
+        for name in ("groups", "short groups", "columns", "pixels")
+    ),
     "core/test_histogram_observer.py::test_counts[1]",
     "core/test_stochastic.py::test_a_seed_gives_the_same_codes_everywhere",
     "layouts/test_rowwise.py::test_bytes_and_values_follow_the_formula_at_any_width_and_rank[rowwise4]",
 ]
 #: Every loop, with the shapes that end it in odd places.
 LOOPS = [
-    "core/test_granularity.py::test_any_layout",
+    "core/test_granularity.py::test_any_layout[check_applied]",
+    "core/test_granularity.py::test_any_layout[check_sums]",
     "core/test_granularity.py::test_across_tasks_and_threads",
     "core/test_histogram_observer.py::test_counts",
     "core/test_rules.py::test_storage_does_not_matter[embedding_bag]",
@@ -44,6 +48,10 @@ def run_tests(tests, **environment):
 
 def test_no_kernel_goes_out_of_bounds():
     run_tests(LOOPS, NUMBA_BOUNDSCHECK="1")
+
+
+def test_the_bounds_check_would_notice():
+    run(write_beyond_an_output, NUMBA_BOUNDSCHECK=1)
 
 
 def test_a_cpu_without_extensions():
