@@ -1,0 +1,164 @@
+"""The layers with weights."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from nbquant._qparams import QParams, Quantized
+from nbquant.nn import _images, _operands
+from nbquant.nn._operands import Activation, Weight
+from nbquant.nn._product import BARE_SUMS, Goal, Product
+from nbquant.nn._window import POINT, Padding, Pair, Sliding, checked_filters
+
+
+class _Layer:
+    def __call__(self, x: Quantized, out_qparams: QParams | None = None, relu: bool = False) -> Any:
+        """The result as a `Quantized` with `out_qparams`, or without them as float32."""
+        source = _operands.activation("x", x)
+        result = self._apply(source, Goal.checked(out_qparams, relu))
+        return _operands.exported(source.device, result, out_qparams)
+
+    def accumulate(self, x: Quantized) -> Any:
+        """The exact int32 sums of `(x - x_zero_point) * (w - w_zero_point)`, without the bias."""
+        source = _operands.activation("x", x)
+        return source.device.export(self._apply(source, BARE_SUMS))
+
+    def _apply(self, x: Activation, goal: Goal) -> np.ndarray:
+        raise NotImplementedError
+
+
+class QLinear(_Layer):
+    """`x @ weight.T + bias` on codes of up to 8 bits, along the last axis of `x`.
+
+    `weight` is `(out_features, in_features)`, quantized per tensor or with `axis=0`, and is copied
+    and packed here. `bias` is float, or integers in steps of `x_scale * weight_scale`.
+    `requantization` is `"onnxruntime"`, `"fbgemm"`, `"fixed_point_single"` or
+    `"fixed_point_double"`.
+    """
+
+    def __init__(
+        self, weight: Quantized, bias: Any = None, *, requantization: str = "onnxruntime"
+    ) -> None:
+        matrix = _operands.weight("weight", weight)
+        shape = matrix.codes.shape
+        if len(shape) != 2:
+            raise ValueError(f"weight must have shape (out_features, in_features), not {shape}")
+        self._shape = shape
+        self._product = Product(matrix._replace(codes=matrix.codes[None]), bias, requantization)
+
+    def _apply(self, x: Activation, goal: Goal) -> np.ndarray:
+        outputs, inputs = self._shape
+        if x.codes.shape[-1:] != (inputs,):
+            raise ValueError(
+                f"x must have {inputs} features on its last axis for a weight of shape "
+                f"{self._shape}, not shape {x.codes.shape}"
+            )
+        return _rows_times(self._product, x, goal, (*x.codes.shape[:-1], outputs))
+
+    def __repr__(self) -> str:
+        return f"QLinear(in_features={self._shape[1]}, out_features={self._shape[0]})"
+
+
+class QConv2d(_Layer):
+    """Two-dimensional cross-correlation on codes of up to 8 bits. It pads with the zero point.
+
+    `weight` is `(out_channels, in_channels / groups, height, width)` in either `layout`. For it,
+    `bias` and `requantization`, see `QLinear`. `stride` and `dilation` are an integer or a pair;
+    `padding` may also be `((top, bottom), (left, right))`, `"same"` or `"valid"`.
+    """
+
+    def __init__(
+        self,
+        weight: Quantized,
+        bias: Any = None,
+        *,
+        stride: int | Pair = 1,
+        padding: Padding = 0,
+        dilation: int | Pair = 1,
+        groups: int = 1,
+        layout: str = "NCHW",
+        requantization: str = "onnxruntime",
+    ) -> None:
+        filters = _operands.weight("weight", weight)
+        self._groups = groups = checked_filters("weight", filters.codes.shape, groups)
+        self._outputs, depth, height, width = filters.codes.shape
+        self._inputs = depth * groups
+        self._sliding = Sliding.checked((height, width), stride, padding, dilation)
+        self._layout = _images.checked_layout(layout)
+        matrices = filters.codes.transpose(0, 2, 3, 1).reshape(groups, -1, height * width * depth)
+        depthwise = self._inputs == self._outputs == groups
+        self._product = Product(filters._replace(codes=matrices), bias, requantization, depthwise)
+
+    def _apply(self, x: Activation, goal: Goal) -> np.ndarray:
+        images = _images.as_images("x", x.codes, self._layout, self._inputs)
+        window = self._sliding.over("x", images.shape[2:])
+        run = functools.partial(self._product.run, self._product.stage(x.affine, goal), x.affine)
+        shape = (len(images), self._outputs, *window.positions)
+        y = _images.result_for(images, self._layout, shape, goal.dtype)
+        _images.slide(run, images, y, window)
+        return _images.in_layout(y, self._layout)
+
+    def __repr__(self) -> str:
+        kernel, stride, dilation, padding = self._sliding
+        return (
+            f"QConv2d({self._inputs}, {self._outputs}, kernel_size={kernel}, stride={stride}, "
+            f"padding={padding or 'same'!r}, dilation={dilation}, groups={self._groups}, "
+            f"layout={self._layout!r})"
+        )
+
+
+def qmatmul(
+    a: Quantized,
+    b: Quantized,
+    out_qparams: QParams | None = None,
+    relu: bool = False,
+    *,
+    requantization: str = "onnxruntime",
+) -> Any:
+    """`a @ b`, with NumPy's rules for shapes and the results of `QLinear`.
+
+    `b` is quantized per tensor or per column (`axis=-1`). It is packed on every call, so a `b` that
+    does not change is faster as a `QLinear`.
+    """
+    left, right = _operands.activation("a", a), _operands.weight("b", b, channel_axis=-1)
+    result = matmul(left, right, Goal.checked(out_qparams, relu), requantization)
+    return _operands.exported(left.device, result, out_qparams)
+
+
+def matmul(a: Activation, b: Weight, goal: Goal, requantization: str = "onnxruntime") -> np.ndarray:
+    shape = matmul_shape(a.codes.shape, b.codes.shape)
+    matrices = (b.codes if b.codes.ndim > 1 else b.codes[:, None]).mT
+    if matrices.ndim == 2:
+        product = Product(b._replace(codes=matrices[None]), None, requantization)
+        return _rows_times(product, a, goal, shape)
+    # Each pair of matrices is a group of one product, whose rows hold a row of every matrix of `a`.
+    rows = np.atleast_2d(a.codes)
+    batch = np.broadcast_shapes(rows.shape[:-2], matrices.shape[:-2])
+    groups = math.prod(batch)
+    rows, matrices = (
+        np.broadcast_to(array, (*batch, *array.shape[-2:])).reshape(groups, *array.shape[-2:])
+        for array in (rows, matrices)
+    )
+    weight = Weight(matrices, np.tile(b.scale, groups), np.tile(b.zero, groups))
+    product, joined = Product(weight, None, requantization), a._replace(codes=rows.swapaxes(0, 1))
+    result = _rows_times(product, joined, goal, (rows.shape[1], *matrices.shape[:2]))
+    return np.ascontiguousarray(result.swapaxes(0, 1)).reshape(shape)
+
+
+def matmul_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        if not (a and b and a[-1] == b[-2:][0]):
+            raise ValueError
+        return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[-1:] * (len(b) > 1))
+    except ValueError:
+        raise ValueError(
+            f"a and b must have shapes (..., M, K) and (..., K, N) that broadcast, not {a} and {b}"
+        ) from None
+
+
+def _rows_times(product: Product, x: Activation, goal: Goal, shape: tuple[int, ...]) -> np.ndarray:
+    stage, result = product.stage(x.affine, goal), np.empty(shape, goal.dtype)
+    product.run(stage, x.affine, np.ascontiguousarray(x.codes), result, POINT)
+    return result

@@ -1,0 +1,187 @@
+"""Max and average pooling of quantized images."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from nbquant import _checks
+from nbquant._arithmetic.step import as_operand, from_operand
+from nbquant._dtypes import FLOAT32, INT32, UINT8
+from nbquant._lanes import Buffer, Lanes, Static, constant, maximum, static, traced
+from nbquant._qparams import QParams, Quantized
+from nbquant.cpu._compiler import bind, helper
+from nbquant.cpu._launch import launch
+from nbquant.cpu._target import WIDTH
+from nbquant.nn import _images, _operands
+from nbquant.nn._operands import Activation
+from nbquant.nn._output import INT32_MAX, code_limits, nearest_code
+from nbquant.nn._window import Padding, Pair, Sliding, Window, pair, taps_inside
+
+
+def qmax_pool2d(
+    x: Quantized,
+    kernel_size: int | Pair | None = None,
+    *,
+    stride: int | Pair | None = None,
+    padding: Padding = 0,
+    dilation: int | Pair = 1,
+    layout: str = "NCHW",
+) -> Quantized:
+    """The largest code in each window, with the qparams of `x`. Padding never wins.
+
+    Without `kernel_size` the window is the whole image. `stride` defaults to the window's size.
+    """
+    source = _operands.activation("x", x)
+    images, window = _windowed(source, kernel_size, stride, padding, dilation, layout)
+    lowest = source.affine.format.min + source.affine.lift
+    y = _pool(_Largest(), (source.affine.lift, lowest), images, window, layout, images.dtype)
+    return Quantized(source.device.export(y), x[1])
+
+
+def qavg_pool2d(
+    x: Quantized,
+    kernel_size: int | Pair | None = None,
+    *,
+    stride: int | Pair | None = None,
+    padding: Padding = 0,
+    count_include_pad: bool = True,
+    out_qparams: QParams | None = None,
+    layout: str = "NCHW",
+) -> Quantized:
+    """The mean of each window, rounded to the nearest code of `out_qparams`, or of those of `x`.
+
+    Without `kernel_size` the window is the whole image. `stride` defaults to the window's size.
+    Padding counts as the value 0, unless `count_include_pad` is False.
+    """
+    source = _operands.activation("x", x)
+    own, out = source.affine, _operands.output_affine(out_qparams) or source.affine
+    images, window = _windowed(source, kernel_size, stride, padding, 1, layout)
+    taps = window.rows.taps * window.columns.taps
+    if taps * own.reach > INT32_MAX:
+        raise ValueError(
+            f"kernel_size must cover at most {INT32_MAX // own.reach} pixels, "
+            f"whose sum fits int32, not {taps}"
+        )
+    ratio = as_operand(min(own.scale / out.scale, float(np.finfo(FLOAT32).max)), FLOAT32)
+    least = taps if _checks.flag("count_include_pad", count_include_pad) else 1
+    params = (own.lift, own.zero + own.lift, least, ratio, *code_limits(out))
+    y = _pool(_Mean(), params, images, window, layout, out.format.dtype)
+    return Quantized(source.device.export(y), x[1] if out_qparams is None else out_qparams)
+
+
+def _windowed(
+    x: Activation, kernel_size: Any, stride: Any, padding: Any, dilation: Any, layout: Any
+) -> tuple[np.ndarray, Window]:
+    images = _images.as_images("x", x.codes, _images.checked_layout(layout))
+    size = images.shape[2:]
+    if 0 in size:
+        raise ValueError(f"x must have pixels to pool, not shape {x.codes.shape}")
+    kernel = pair("kernel_size", size if kernel_size is None else kernel_size)
+    sliding = Sliding.checked(kernel, kernel if stride is None else stride, padding, dilation)
+    return images, sliding.over("x", size)
+
+
+@static
+class _Largest(Static):
+    """The params are the bits that make a code unsigned, and the lowest such code."""
+
+    def start(self, params: Any) -> Lanes:
+        return params[1].to(UINT8)
+
+    def include(self, total: Lanes, codes: Lanes) -> Lanes:
+        return maximum(total, codes)
+
+    def finish(self, total: Lanes, covered: Lanes, params: Any) -> Lanes:
+        return total ^ params[0].to(UINT8)
+
+
+@static
+class _Mean(Static):
+    """The params begin with the bits that make a code unsigned."""
+
+    def start(self, params: Any) -> Lanes:
+        return constant(0, INT32)
+
+    def include(self, total: Lanes, codes: Lanes) -> Lanes:
+        return total + codes.to(INT32)
+
+    def finish(self, total: Lanes, covered: Lanes, params: Any) -> Lanes:
+        _, zero, least_divisor, ratio, *limits = params
+        centered = (total - (covered * zero).to(INT32)).to(FLOAT32)
+        # Dividing first keeps ties exact.
+        mean = centered / maximum(covered, least_divisor).to(FLOAT32)
+        return nearest_code(mean * from_operand(ratio, FLOAT32), *limits)
+
+
+def _pool(
+    kind: Static, params: Any, images: np.ndarray, window: Window, layout: str, dtype: np.dtype
+) -> np.ndarray:
+    y = _images.result_for(images, layout, (*images.shape[:2], *window.positions), dtype)
+    _images.slide(functools.partial(_launch, kind, params), images, y, window)
+    return _images.in_layout(y, layout)
+
+
+def _launch(kind: Static, params: Any, x: np.ndarray, y: np.ndarray, window: Window) -> None:
+    stage = bind(_pool_row, kind, params, window, x.shape[1], x.view(UINT8), y.view(UINT8))
+    launch(len(y) * window.rows.positions, x.size // 4, stage)
+
+
+def _pool_row(
+    task: int, kind: Any, params: Any, window: Any, channels: int, x: Any, out: Any
+) -> None:
+    height, _, _, dilation_y, _, rows = window[0]
+    width, _, _, dilation_x, _, columns = window[1]
+    batch, row = divmod(task, rows)
+    top, lines = _covered(window[0], row)
+    moves = (dilation_y * width * channels, dilation_x * channels)
+    for column in range(columns):
+        left, taps = _covered(window[1], column)
+        read = ((batch * height + top) * width + left) * channels
+        write = (task * columns + column) * channels
+        for start in range(0, channels, _LANES):
+            if channels < _LANES:
+                _reduce(kind, params, x, read, (lines, taps), moves, out, write, channels)
+            else:
+                # A last vector overlaps the one before it.
+                at = min(start, channels - _LANES)
+                _reduce(kind, params, x, read + at, (lines, taps), moves, out, write + at, None)
+
+
+_LANES = 64 if WIDTH == 16 else 16
+
+
+@helper
+def _covered(span: Any, position: int) -> tuple[int, int]:
+    """Where the first tap that is within the image is, and how many there are."""
+    _, _, stride, dilation, before, _ = span
+    first, stop = taps_inside(span, position)
+    return position * stride + first * dilation - before, stop - first
+
+
+@helper
+def _reduce(
+    kind: Any, params: Any, x: Any, read: int, taps: Any, moves: Any, out: Any, at: int, count: Any
+) -> None:
+    total = _start(kind, params)
+    for line in range(taps[0]):
+        for tap in range(taps[1]):
+            total = _include(kind, params, total, x, read + line * moves[0] + tap * moves[1], count)
+    _finish(kind, params, total, taps[0] * taps[1], out, at, count)
+
+
+@traced
+def _start(kind: Any, params: Any) -> Lanes:
+    return kind.start(params).broadcast(_LANES)
+
+
+@traced
+def _include(kind: Any, params: Any, total: Lanes, x: Buffer, read: Lanes, count: Any) -> Lanes:
+    return kind.include(total, x.load(read, _LANES, count) ^ params[0].to(UINT8))
+
+
+@traced
+def _finish(
+    kind: Any, params: Any, total: Lanes, covered: Lanes, out: Buffer, at: Lanes, count: Any
+) -> None:
+    out.store(at, kind.finish(total, covered, params), count)

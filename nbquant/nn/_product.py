@@ -1,0 +1,119 @@
+"""Quantized weights and a bias, ready to multiply activations.
+
+Kernels multiply raw codes, unsigned `x` by signed `w`, and zero points are corrected for after:
+
+    sum (x - zx)(w - zw)  =  sum x w  -  zw * sum x  -  zx * sum (w - zw)
+
+The terms may wrap in int32. The total is exact whenever it fits, which is checked beforehand.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbquant import _checks
+from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, INT8, INT32, INT64, INTEGERS, UINT8
+from nbquant.nn import _operands
+from nbquant.nn._gemm import Panels
+from nbquant.nn._operands import Affine
+from nbquant.nn._output import (
+    INT32_MAX,
+    REQUANTIZATIONS,
+    OutputStage,
+    Sums,
+    output_stage,
+    per_channel,
+    plain_sums,
+)
+from nbquant.nn._tiles import INT16
+from nbquant.nn._window import Window
+
+
+class Goal(NamedTuple):
+    """What a call returns: codes of `out`, else floats, or the bare sums."""
+
+    out: Affine | None = None
+    relu: bool = False
+    bare: bool = False
+
+    @classmethod
+    def checked(cls, out_qparams: Any, relu: Any) -> "Goal":
+        return cls(_operands.output_affine(out_qparams), _checks.flag("relu", relu))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return INT32 if self.bare else FLOAT32 if self.out is None else self.out.format.dtype
+
+
+BARE_SUMS = Goal(bare=True)
+
+
+class Product:
+    """`weight` has codes of shape `(groups, columns, length)`. Nothing passed in is kept."""
+
+    def __init__(
+        self, weight: _operands.Weight, bias: Any, requantization: Any, depthwise: bool = False
+    ) -> None:
+        codes, self._scale, zero = weight
+        self._requantization = _checks.choice("requantization", requantization, REQUANTIZATIONS)
+        self._bias = _checked_bias(bias, zero.size)
+        centered = codes.astype(INT16, order="C").reshape(zero.size, codes.shape[-1])
+        centered -= zero.astype(INT16)[:, None]
+        self._totals = centered.sum(1, INT64)
+        self._zero = None
+        if depthwise:
+            self._panels = Panels(centered[None], depthwise)
+        else:
+            if codes.dtype == UINT8:
+                codes, zero = (codes ^ 128).view(INT8), zero - 128
+            self._panels = Panels(codes)
+            self._zero = per_channel(zero, INT32) if zero.any() else None
+        self._magnitudes = np.abs(centered).sum(1, INT64)
+        self._latest: tuple[Any, Any] = (None, None)
+
+    def stage(self, x: Affine, goal: Goal) -> OutputStage:
+        """The output stage. The latest is kept, since a layer's qparams seldom change."""
+        key, stage = self._latest
+        if key != (x, goal):
+            stage = self._new_stage(x, goal)
+            self._latest = (x, goal), stage
+        return stage
+
+    def _new_stage(self, x: Affine, goal: Goal) -> OutputStage:
+        bound = self._magnitudes * x.reach
+        if bound.max(initial=0) > INT32_MAX:
+            raise ValueError(
+                f"the sums of output channel {bound.argmax()} could reach {bound.max()}, more than "
+                f"int32 holds: split the reduction of {self._panels.shape[-1]} products"
+            )
+        offset = -(x.zero + x.lift) * self._totals
+        if goal.bare:
+            return plain_sums(offset)
+        sums = Sums(offset, bound, x.scale, self._scale)
+        return output_stage(sums, self._bias, goal.out, goal.relu, self._requantization)
+
+    def run(
+        self, stage: OutputStage, x: Affine, codes: np.ndarray, out: np.ndarray, window: Window
+    ) -> None:
+        """`codes` and `out` are dense, with the channels of a pixel together."""
+        image = (codes.view(UINT8), x.lift, x.zero + x.lift)
+        out = out.view(UINT8) if out.itemsize == 1 else out
+        self._panels.multiply(image, window, self._zero, stage, out)
+
+
+def _checked_bias(value: Any, channels: int) -> np.ndarray:
+    if value is None:
+        return np.zeros(channels, INT64)
+    if isinstance(value, list | tuple):
+        value = _operands.host_array("bias", value)[1]
+    bias = _operands.bias(value, channels, (*INTEGERS, *COMPUTE_DTYPE))
+    if bias.dtype in INTEGERS:
+        result, allowed = bias.astype(INT64), "within int32"
+        bad = bias != bias.astype(INT32)
+    else:
+        with np.errstate(over="ignore"):
+            result, allowed = bias.astype(FLOAT32), "finite as a float32"
+        bad = ~np.isfinite(result)
+    if bad.any():
+        raise ValueError(f"bias must be {allowed}, not {bias[bad][0]!s} at index {bad.argmax()}")
+    return result
