@@ -57,7 +57,7 @@ def transcode(
 def encode(
     layout: Layout,
     seating: Seating,
-    tiles: Lanes,
+    batches: Lanes,
     blocks: Lanes,
     length: Lanes,
     x: Buffer,
@@ -66,8 +66,8 @@ def encode(
 ) -> None:
     """A team measures a block, then reads it again, from the cache, to write it."""
     statistic, length = layout.statistic, layout.length(length)
-    for tile in each_cta(tiles):
-        seat = Seat(seating, tile, blocks)
+    for batch in each_cta(batches):
+        seat = Seat(seating, batch, blocks)
         values, partial = row_of(x, seat.team, length), Totals(statistic)
         first, stride = where(seat.exists, seat.rank * WIDTH, length), seat.size.to(INT64) * WIDTH
         for at in loop(first, length, stride):

@@ -22,6 +22,7 @@ from nbquant._dtypes import COMPUTE_DTYPE, INT64, unsigned
 from nbquant._lanes import Lanes
 from nbquant._lanes.emitter import emitting
 from nbquant.cuda._array import DeviceArray, Memory
+from nbquant.cuda._plan import Plan
 from nbquant.cuda._target import THREADS, global_memory
 
 Kernel: TypeAlias = Callable[..., None]
@@ -58,11 +59,22 @@ def _flatten(
             words.append(operand.address)
             memories.append(operand.memory)
             kinds.append((DeviceArray, operand.dtype))
+        elif type(operand) is Plan:
+            kind, numbers = _flat_plan(operand)
+            words += numbers
+            kinds.append(kind)
         elif isinstance(operand, tuple):
             kinds.append(_flatten(operand, words, memories))
         else:
             kinds.append(operand)
     return tuple(kinds)
+
+
+@functools.lru_cache(maxsize=4096)
+def _flat_plan(plan: Plan) -> tuple[tuple[Any, ...], list[int]]:
+    """Most of a launch's words are its plan's, and plans recur."""
+    words: list[int] = []
+    return _flatten(plan, words, []), words
 
 
 def _rebuild(kind: Any, words: Iterator[Lanes]) -> Any:

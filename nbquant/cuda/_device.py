@@ -73,35 +73,35 @@ class CudaDevice(Device):
             return (self._tally(step, job, grid),)
         if not grid.size:
             return tuple(self._full(grid.blocks, t.identity, t.dtype) for t in step.totals)
-        vectors, layout = plan(grid, job, _VALUES_PER_TOTAL)
-        totals = tuple(self.allocate((layout.pieces * grid.blocks,), t.dtype) for t in step.totals)
+        vectors, shares = plan(grid, job, _VALUES_PER_TOTAL)
+        totals = tuple(self.allocate((shares.pieces * grid.blocks,), t.dtype) for t in step.totals)
         shared_bytes = exchange_bytes(step, vectors.blocks)
-        self._launch(_sweep.sweep, layout.all_tiles, shared_bytes, vectors, layout, job, totals)
-        if layout.pieces == 1 or not totals:
+        self._launch(_sweep.sweep, shares.all_batches, shared_bytes, vectors, shares, job, totals)
+        if shares.pieces == 1 or not totals:
             return totals
-        by_block = grid_of((layout.pieces, grid.blocks), Granularity(axis=1))
+        by_block = grid_of((shares.pieces, grid.blocks), Granularity(axis=1))
         return self.run(Job(_Merge(step.totals), totals), by_block)
 
     def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
         if grid.size:
-            vectors, layout = plan(grid, job, None)
-            turns = -(-layout.windows >> layout.seating.size_bits)
+            vectors, shares = plan(grid, job, None)
+            turns = -(-shares.windows >> shares.seating.size_bits)
             held_bytes = turns * THREADS * vectors.width * job.inputs[0].dtype.itemsize
             shared_bytes = exchange_bytes(statistic, vectors.blocks) + held_bytes
             if shared_bytes <= SHARED_BYTES:
-                operands = (vectors, layout, statistic, choose, job)
-                return self._launch(_sweep.dynamic, layout.all_tiles, shared_bytes, *operands)
+                operands = (vectors, shares, statistic, choose, job)
+                return self._launch(_sweep.dynamic, shares.all_batches, shared_bytes, *operands)
         return super().run_dynamic(statistic, choose, job, grid)
 
     def _tally(self, step: Tally, job: Job, grid: Grid) -> DeviceArray:
         counts = self._full(grid.blocks * step.bins, 0, INT64)
         if grid.size:
-            vectors, layout = plan(grid, job, _VALUES_PER_TOTAL * step.bins)
+            vectors, shares = plan(grid, job, _VALUES_PER_TOTAL * step.bins)
             kernel, shared_bytes = _sweep.tally_in_shared, step.bins * INT64.itemsize
-            fills_tile = not vectors.across and 1 << layout.seating.size_bits == THREADS
-            if not fills_tile or shared_bytes > SHARED_BYTES:
+            fills_cta = not vectors.across and 1 << shares.seating.size_bits == THREADS
+            if not fills_cta or shared_bytes > SHARED_BYTES:
                 kernel, shared_bytes = _sweep.tally, 0
-            self._launch(kernel, layout.all_tiles, shared_bytes, vectors, layout, job, counts)
+            self._launch(kernel, shares.all_batches, shared_bytes, vectors, shares, job, counts)
         return counts
 
     def transcode(
@@ -118,9 +118,9 @@ class CudaDevice(Device):
         if not blocks:
             return None
         seating = Seating.of(team_size(_codec.pieces_of(layout, length), _codec.WIDTH))
-        tiles, first_bad = seating.tiles(blocks), self.upload(np.array(blocks, INT64))
-        operands = (layout, seating, tiles, blocks, length, x, data, first_bad)
-        self._launch(_codec.encode, tiles, exchange_bytes(layout.statistic), *operands)
+        batches, first_bad = seating.batches(blocks), self.upload(np.array(blocks, INT64))
+        operands = (layout, seating, batches, blocks, length, x, data, first_bad)
+        self._launch(_codec.encode, batches, exchange_bytes(layout.statistic), *operands)
         first = int(self.download(first_bad))
         return None if first == blocks else first
 
@@ -133,10 +133,8 @@ class CudaDevice(Device):
         length: int,
         blocks_per_row: int,
     ) -> None:
-        sizes, pieces = (
-            (bags.offsets.size, bags.indices.size, length),
-            _codec.pieces_of(layout, length),
-        )
+        sizes = (bags.offsets.size, bags.indices.size, length)
+        pieces = _codec.pieces_of(layout, length)
         operands = (layout, sizes, Divisor.of(blocks_per_row), Divisor.of(pieces), data, bags, y)
         ctas = _ctas_for(bags.offsets.size * blocks_per_row * pieces)
         self._launch(_codec.embedding_bag, ctas, 0, *operands)
@@ -160,12 +158,8 @@ class CudaDevice(Device):
 
     def copy(self, destination: DeviceArray, source: DeviceArray) -> None:
         if source.size:
-            bits = unsigned(source.dtype)
-            operands = (
-                _copy.strides_of(destination, source),
-                destination.view(bits),
-                source.view(bits),
-            )
+            strides, bits = _copy.strides_of(destination, source), unsigned(source.dtype)
+            operands = (strides, destination.view(bits), source.view(bits))
             self._launch(_copy.copy, _ctas_for(source.size), 0, source.size, *operands)
 
     def address(self, array: DeviceArray) -> int:

@@ -11,15 +11,17 @@ from nbquant._device import Array, Device
 def take(name: str, value: Any) -> tuple[Device, Array]:
     """The GPU that `value` lives on, and a view of it there."""
     try:
-        array = _load()(value)
+        device, array = _load()(value)
     except BufferError as error:
         raise TypeError(f"{name} must be a plain, strided array of numbers: {error}") from None
     dtype = array.dtype
     if not dtype.isnative:
         raise TypeError(f"{name} must be in native byte order on a GPU, not {dtype}")
+    if dtype.name in ("int2", "uint2", "int4", "uint4"):
+        raise TypeError(f"{name} must be int8 or uint8 on a GPU, not {dtype}")
     if array.size and any(offset % dtype.itemsize for offset in (array.address, *array.strides)):
         raise ValueError(f"{name} must be aligned to its {dtype.itemsize}-byte items on a GPU")
-    return array.memory.home, array
+    return device, array
 
 
 @functools.cache
@@ -34,4 +36,4 @@ def _load() -> Callable[[Any], Any]:
             f"your other libraries use CUDA 12 ({error})"
         ) from None
     _driver.start()
-    return _libraries.view_of
+    return _libraries.take

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from cuda.bindings.driver import CUdeviceptr, CUstream
+from cuda.bindings.driver import CUdeviceptr
 from numba.cuda.cudadrv import devices
 from numba.cuda.cudadrv.devicearray import DeviceNDArray
-from numba.cuda.cudadrv.driver import MemoryPointer, Stream
+from numba.cuda.cudadrv.driver import MemoryPointer
 
 from nbquant import _dlpack
 from nbquant._dtypes import UINT8, unsigned
@@ -23,15 +23,21 @@ from nbquant.cuda._device import CudaDevice
 _LEGACY_STREAM = 1
 
 
-def view_of(value: Any) -> DeviceArray:
-    """Raises BufferError for an array that cannot be viewed."""
+def take(value: Any) -> tuple[CudaDevice, DeviceArray]:
+    """The device to work on, and a view of `value`. Raises BufferError if there can be none."""
     if is_instance(value, "torch", "Tensor"):
-        return _per_gpu(Torch, value.get_device()).view(value)
-    if is_instance(value, "cupy", "ndarray"):
-        return _per_gpu(CuPy, value.device.id).view(value)
-    if hasattr(value, "__dlpack__") and not isinstance(value, DeviceNDArray):
-        return _view_by_dlpack(value)
-    return _view_by_interface(value)
+        array = _per_gpu(Torch, value.get_device()).view(value)
+    elif is_instance(value, "cupy", "ndarray"):
+        array = _per_gpu(CuPy, value.device.id).view(value)
+    elif isinstance(value, DeviceNDArray):
+        array = _view_of_numba(value)
+    elif hasattr(value, "__dlpack__"):
+        array = _view_by_dlpack(value)
+    else:
+        array = _view_by_interface(value)
+        # Its stream may be destroyed along with it, so results must not be bound to that.
+        return _per_gpu(Numba, array.memory.home.gpu.ordinal), array
+    return array.memory.home, array
 
 
 @functools.cache
@@ -46,6 +52,7 @@ class Torch(CudaDevice):
         self._place = torch.device("cuda", ordinal)
         dtypes = [*map(np.dtype, "?bBhHiIqQefdFD"), *_dlpack.TYPE_CODES]
         self._dtypes = {getattr(torch, d.name): d for d in dtypes if hasattr(torch, d.name)}
+        self._own_dtypes = {dtype: own for own, dtype in self._dtypes.items()}
 
     def stream(self) -> int:
         return int(self._torch.cuda.current_stream(self._place).cuda_stream)
@@ -68,10 +75,10 @@ class Torch(CudaDevice):
     def export(self, array: DeviceArray) -> Any:
         array, torch, itemsize = self.owned(array), self._torch, array.dtype.itemsize
         storage = array.memory.owner.untyped_storage()
-        # Unlike a view, such a tensor may be changed in place after an autograd function made it.
-        dtype = getattr(torch, array.dtype.name, torch.uint8)
+        dtype = self._own_dtypes.get(array.dtype, torch.uint8)
         offset = (array.address - storage.data_ptr()) // itemsize
         steps = [stride // itemsize for stride in array.strides]
+        # Unlike a view, such a tensor may be changed in place after an autograd function made it.
         return torch.empty(0, dtype=dtype, device=self._place).set_(
             storage, offset, array.shape, steps
         )
@@ -129,24 +136,22 @@ class Numba(CudaDevice):
             return DeviceNDArray(array.shape, array.strides, array.dtype, self._stream, pointer)
 
 
+def _view_of_numba(array: Any) -> DeviceArray:
+    # Its `__cuda_array_interface__` has no names for bfloat16 and the 8-bit floats.
+    address = array.device_ctypes_pointer.value or 0
+    home = Numba(_driver.ordinal_of(address), array.stream)
+    return DeviceArray(Memory(array, home), address, array.shape, array.dtype, array.strides)
+
+
 def _view_by_interface(value: Any) -> DeviceArray:
     interface = value.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise BufferError("it is masked")
-    address, read_only = interface["data"]
-    is_numba = isinstance(value, DeviceNDArray)
-    if is_numba:
-        # The interface has no names for bfloat16 and the 8-bit floats.
-        stream, dtype = value.stream, value.dtype
-    else:
-        handle, dtype = interface.get("stream"), np.dtype(interface["typestr"])
-        stream = Stream(CUstream(handle), external=True) if handle else 0
-    home = Numba(_driver.ordinal_of(address), stream)
-    memory = Memory(value, home, not read_only, borrowed=not is_numba)
-    strides = interface.get("strides")
-    return DeviceArray(
-        memory, address, tuple(interface["shape"]), dtype, strides and tuple(strides)
-    )
+    (address, read_only), strides = interface["data"], interface.get("strides")
+    home = Numba(_driver.ordinal_of(address), interface.get("stream") or 0)
+    memory = Memory(value, home, not read_only, borrowed=True)
+    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    return DeviceArray(memory, address, shape, dtype, tuple(strides) if strides else None)
 
 
 class Foreign(Numba):

@@ -1,8 +1,8 @@
 """Shares a grid out among threads. A plan never depends on the GPU, so neither do sums.
 
 A block is a box of elements, so in memory it is a set of equal *runs*. Aligned *windows* of one
-vector each cover a run, and a *team* of threads takes a block's windows in turn. A CTA holds the
-teams of several blocks: a *tile*. A large block is cut into *pieces*, which go to different tiles.
+vector each cover a run, and a *team* of threads takes a block's windows in turn. The teams of
+one CTA are a *batch*. A large block is cut into *pieces*, which go to different batches.
 
 Where neighbouring elements belong to different blocks, a team works *across* a vector of blocks.
 """
@@ -24,8 +24,8 @@ _WINDOWS_PER_THREAD = 4
 _LINE = 32
 #: More lanes than this would cost registers and compile time for little gain.
 _WIDEST = 8
-#: Blocks are cut into pieces until there are this many tiles, several times what a GPU holds.
-_ENOUGH_TILES = 4096
+#: Blocks are cut into pieces until there are this many batches, several times what a GPU holds.
+_ENOUGH_BATCHES = 4096
 #: A run with ragged ends needs this many vectors for wide accesses to pay.
 _LONG_RUN = 16
 
@@ -65,7 +65,7 @@ class Seating(NamedTuple):
     def of(cls, size: int, spacing: int = 1) -> "Seating":
         return cls(size.bit_length() - 1, spacing.bit_length() - 1)
 
-    def tiles(self, teams: int) -> int:
+    def batches(self, teams: int) -> int:
         return int(-(-(teams << self.size_bits) // THREADS))
 
 
@@ -78,12 +78,12 @@ class Plan(NamedTuple):
     seating: Seating
     #: For one piece of every block.
     teams: Any
-    tiles: Divisor
+    batches: Divisor
     pieces: Any
 
     @property
-    def all_tiles(self) -> Any:
-        return self.tiles.value * self.pieces
+    def all_batches(self) -> Any:
+        return self.batches.value * self.pieces
 
 
 #: An array's address modulo `VECTOR_BYTES`, and its item size.
@@ -130,12 +130,19 @@ def _plan(
     else:
         size = team_size(windows, width)
         seating = Seating.of(size)
-    tiles, pieces = seating.tiles(teams), 1
+    batches, pieces = seating.batches(teams), 1
     if least_piece is not None:
-        most = min(windows // (size * _WINDOWS_PER_THREAD), -(-_ENOUGH_TILES // tiles))
+        most = min(windows // (size * _WINDOWS_PER_THREAD), -(-_ENOUGH_BATCHES // batches))
         pieces = max(min(most, grid.size // grid.blocks // least_piece), 1)
     return vectors, Plan(
-        axes, phase, Divisor.of(windows_per_run), windows, seating, teams, Divisor.of(tiles), pieces
+        axes,
+        phase,
+        Divisor.of(windows_per_run),
+        windows,
+        seating,
+        teams,
+        Divisor.of(batches),
+        pieces,
     )
 
 

@@ -1,6 +1,6 @@
 """The kernels that run any `Step`. Each reads its inputs once and writes its outputs once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbquant._arithmetic.step import Site, Step, Tally
@@ -16,8 +16,8 @@ from nbquant.cuda._team import Member, Totals, Visit, exchange_bytes
 def sweep(vectors: Vectors, plan: Plan, job: Job, totals: tuple[Buffer, ...]) -> None:
     """Maps and reduces. `totals` have a row for each piece, and a column for each block."""
     uniform = _load_uniform(job)
-    for tile in each_cta(plan.all_tiles):
-        member = Member(vectors, plan, tile)
+    for batch in each_cta(plan.all_batches):
+        member = Member(vectors, plan, batch)
         params = (*member.load_params(job.per_block), *uniform)
         partial = Totals(job.step, vectors.blocks)
         for visit in member.visits():
@@ -46,8 +46,8 @@ def dynamic(vectors: Vectors, plan: Plan, statistic: Step, choose: Step, job: Jo
         """The few elements at the ragged ends of a run are read again instead."""
         return visit.width == width
 
-    for tile in each_cta(plan.all_tiles):
-        member = Member(vectors, plan, tile)
+    for batch in each_cta(plan.all_batches):
+        member = Member(vectors, plan, batch)
         partial = Totals(statistic, vectors.blocks)
         for visit in member.visits():
             if is_held(visit):
@@ -72,18 +72,18 @@ def dynamic(vectors: Vectors, plan: Plan, statistic: Step, choose: Step, job: Jo
 
 def tally(vectors: Vectors, plan: Plan, job: Job, counts: Buffer) -> None:
     """Adds straight into `counts`, which start at zero. Integer sums are the same in any order."""
-    for tile in each_cta(plan.all_tiles):
-        member = Member(vectors, plan, tile)
+    for batch in each_cta(plan.all_batches):
+        member = Member(vectors, plan, batch)
         for lane, bin, weight in _entries(vectors, job, member):
             block = member.block + (lane if vectors.across else 0)
             atomic("add", counts, block * _bins(job) + bin.to(INT64), weight)
 
 
 def tally_in_shared(vectors: Vectors, plan: Plan, job: Job, counts: Buffer) -> None:
-    """Like `tally` where a tile has one block, which it counts in shared memory first."""
+    """Like `tally` where a batch has one block, which it counts in shared memory first."""
     own, words, bins = shared_memory(INT64), shared_memory(UINT32), _bins(job)
-    for tile in each_cta(plan.all_tiles):
-        member = Member(vectors, plan, tile)
+    for batch in each_cta(plan.all_batches):
+        member = Member(vectors, plan, batch)
         for bin in loop(thread_index(), bins, THREADS):
             store(own, bin, constant(0, INT64))
         barrier()
@@ -106,7 +106,7 @@ def _bins(job: Job) -> int:
     return job.step.bins
 
 
-def _entries(vectors: Vectors, job: Job, member: Member) -> Any:
+def _entries(vectors: Vectors, job: Job, member: Member) -> Iterator[tuple[int, Lanes, Lanes]]:
     """Loops over the lane, the bin and the weight of all that the thread has to count."""
     params = (*member.load_params(job.per_block), *_load_uniform(job))
     for visit in member.visits():

@@ -22,9 +22,9 @@ from nbquant.cuda._target import (
 
 
 class Seat:
-    """This thread's team in a tile, out of `teams` in all, and its rank in that team."""
+    """This thread's team in a batch, out of `teams` in all, and its rank in that team."""
 
-    def __init__(self, seating: Seating, tile: Lanes, teams: Lanes, spaced: bool = False) -> None:
+    def __init__(self, seating: Seating, batch: Lanes, teams: Lanes, spaced: bool = False) -> None:
         """Teams are either runs of neighbouring threads, or `spaced` evenly over the CTA."""
         thread, one = thread_index(), constant(1, INT32)
         size_bits, spacing_bits = (bits.to(INT32) for bits in seating)
@@ -33,8 +33,8 @@ class Seat:
             rank, place = thread >> spacing_bits, thread & self.spacing - 1
         else:
             rank, place = thread & self.size - 1, thread >> size_bits
-        team = (tile * THREADS >> seating.size_bits) + place.to(INT64)
-        #: False in the teams that pad the last tile, which must still reach every barrier.
+        team = (batch * THREADS >> seating.size_bits) + place.to(INT64)
+        #: False in the teams that pad the last batch, which must still reach every barrier.
         self.exists = team < teams
         self.team = minimum(team, teams - 1)
         self.rank = rank.to(INT64)
@@ -54,12 +54,12 @@ class Visit(NamedTuple):
 
 
 class Member(Seat):
-    """A seat in a tile of a `Plan`."""
+    """A seat in a batch of a `Plan`."""
 
-    def __init__(self, vectors: Vectors, plan: Plan, tile: Lanes) -> None:
+    def __init__(self, vectors: Vectors, plan: Plan, batch: Lanes) -> None:
         self._vectors, self._plan = vectors, plan
-        self.piece, tile = plan.tiles.divide(tile)
-        super().__init__(plan.seating, tile, plan.teams, vectors.across)
+        self.piece, batch = plan.batches.divide(batch)
+        super().__init__(plan.seating, batch, plan.teams, vectors.across)
         #: The team's block, or the first of them.
         self.block = self.team * vectors.blocks
         places = unravel(self.team, [axis.teams for axis in plan.axes])

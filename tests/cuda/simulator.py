@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import re
 import threading
 from typing import NamedTuple
 
@@ -53,6 +54,9 @@ def _succeeds(function):
 
 class Driver:
     """Two GPUs. Work is done at once, so streams and events are only noted."""
+
+    #: The major compute capability. From 10 on, NVVM is a different compiler.
+    generation = 9
 
     def __init__(self):
         self.memory, self.lock = GlobalMemory(), threading.RLock()
@@ -101,7 +105,7 @@ class Driver:
 
     @_succeeds
     def cuDeviceGetAttribute(self, attribute, device):
-        return {"MAJOR": 9, "MINOR": 0}[attribute.name.rpartition("CAPABILITY_")[2]]
+        return {"MAJOR": self.generation, "MINOR": 0}[attribute.name.rpartition("CAPABILITY_")[2]]
 
     @_succeeds
     def cuDevicePrimaryCtxRetain(self, device):
@@ -163,7 +167,7 @@ class Driver:
         program, kernel, ordinal = function
         assert ordinal == self._ordinal
         assert 0 < ctas < 2**31
-        assert f".maxntid {threads}," in kernel.ptx
+        assert re.search(rf"\.maxntid {threads}\b", kernel.ptx)
         assert shared_bytes <= 48 << 10
         pointers = (ctypes.POINTER(ctypes.c_int64) * len(kernel.params)).from_address(pointers)
         traffic = None if self.launches is None else Traffic()

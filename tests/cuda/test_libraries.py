@@ -60,9 +60,10 @@ def test_arrays_on_two_streams_are_ordered_both_ways(device, driver):
 
 def test_any_cuda_array_interface_gives_numba_arrays(device, driver):
     x = driver.memory.make_visible(X.copy())
-    with driver.recording() as (_, launches):
+    with driver.recording() as (calls, _):
         codes = nq.quantize(Interface(x.T, stream=66), QP)
-    assert [launch.stream for launch in launches] == [66]
+    assert [pair for pair in waits(calls) if 66 in pair] == [(66, 0), (0, 66)]
+    assert type(codes) is DeviceNDArray
     assert_same(device.get(codes), nq.quantize(X.T, QP))
 
 
@@ -203,6 +204,11 @@ def test_the_second_gpu_and_mixed_devices(device):
 def test_arrays_that_a_gpu_cannot_take(array, error, message):
     with pytest.raises(error, match=message):
         nq.quantize(array, QP)
+
+
+def test_narrow_integer_dtypes_are_refused(device):
+    with pytest.raises(TypeError, match="q must be int8 or uint8 on a GPU, not int4"):
+        nq.dequantize(device.put(np.zeros(3, "int4")), QP)
 
 
 def test_read_only_out_is_refused(device):

@@ -13,7 +13,9 @@ from tests.cuda.simulator import ptx_of
 _WIDE = r"\.global\.(v4\.[bsuf]32|v2\.[bsuf]64)"
 
 
-@pytest.mark.parametrize("architecture", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    "architecture", [(8, 0), (9, 0), (12, 0)], ids=["sm_80", "sm_90", "sm_120"]
+)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_assembles_with_wide_accesses_and_without_spills_or_float64(device, name, architecture):
     launches = launches_of(name, device)
