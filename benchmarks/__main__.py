@@ -8,13 +8,14 @@ import pkgutil
 import re
 import warnings
 from pathlib import Path
+from types import ModuleType
 
 from benchmarks import suites
 from benchmarks.harness import Result, measure
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=suites.__doc__)
+def main(suites: ModuleType = suites, prog: str = "python -m benchmarks") -> None:
+    parser = argparse.ArgumentParser(prog=prog, description=suites.__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regex for 'suite: case'")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")

@@ -1,0 +1,1 @@
+"""Benchmarks on a GPU. Run them with `python -m benchmarks.cuda`."""

@@ -1,0 +1,1 @@
+"""Times nbquant on the current GPU beside torch, torch.compile and a device-to-device copy."""
