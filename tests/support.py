@@ -104,17 +104,16 @@ def strided(x, step=2):
     return view
 
 
-def check_equation(device, x, qp):
-    """Codes, values and masks are the oracle's, and so agree with each other."""
+def check_rounding(device, x, qp):
+    """Codes, fake-quantized values and the mask are the oracle's. Returns the codes."""
     level, inside = oracle.rounded(x, qp)
     codes = nq.quantize(device.put(x), qp)
     assert device.get(codes).dtype == qp.format.dtype
     assert_same(oracle.levels_of(device.get(codes), qp.format), level)
-    values = nq.dequantize(codes, qp, x.dtype)
-    assert_same(device.get(values), oracle.values_of(level, qp, x.dtype))
     y, mask = nq.fake_quantize(device.put(x), qp, return_mask=True)
     assert_same(device.get(y), oracle.fake_quantize(x, qp))
     assert_same(device.get(mask), inside)
+    return codes
 
 
 def check_chosen(device, qp, x, scheme):

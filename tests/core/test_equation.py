@@ -5,7 +5,7 @@ import pytest
 
 import nbquant as nq
 from tests import oracle
-from tests.support import ROUNDINGS, assert_same, check_equation, random_qparams, tie_heavy
+from tests.support import ROUNDINGS, assert_same, check_rounding, random_qparams, tie_heavy
 
 SHAPE = (6, 150)
 ARITHMETICS = ["divide", "reciprocal", "reciprocal_fma", "reciprocal_add"]
@@ -13,7 +13,9 @@ ARITHMETICS = ["divide", "reciprocal", "reciprocal_fma", "reciprocal_add"]
 
 def check(device, format, zero="none", dtype="float32", **options):
     qp = random_qparams(format, SHAPE, zero, axis=0, **options)
-    check_equation(device, tie_heavy(qp, SHAPE, dtype), qp)
+    x = tie_heavy(qp, SHAPE, dtype)
+    values = nq.dequantize(check_rounding(device, x, qp), qp, dtype)
+    assert_same(device.get(values), oracle.values_of(oracle.rounded(x, qp)[0], qp, dtype))
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)

@@ -6,7 +6,14 @@ import pytest
 
 import nbquant as nq
 from tests import oracle
-from tests.support import EDGE_VALUES, ROUNDINGS, assert_same, boundaries, with_neighbours
+from tests.support import (
+    EDGE_VALUES,
+    ROUNDINGS,
+    assert_same,
+    boundaries,
+    check_rounding,
+    with_neighbours,
+)
 
 NAMES = [
     *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
@@ -26,15 +33,6 @@ CUSTOM = [
 
 def probes(format):
     return np.concatenate([with_neighbours(boundaries(format)), np.float32(EDGE_VALUES)])
-
-
-def check_levels(device, x, qp):
-    codes = device.get(nq.quantize(device.put(x), qp))
-    level, inside = oracle.rounded(x, qp)
-    assert_same(oracle.levels_of(codes, qp.format), level)
-    y, mask = nq.fake_quantize(device.put(x), qp, return_mask=True)
-    assert_same(device.get(y), oracle.fake_quantize(x, qp))
-    assert_same(device.get(mask), inside)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -128,7 +126,7 @@ def test_every_boundary_rounds_as_in_gfloat(device, format, rounding, saturate):
     ids=str,
 )
 def test_values_and_masks_at_every_boundary(device, format, rounding, saturate):
-    check_levels(
+    check_rounding(
         device, probes(format), nq.QParams(format, 1, rounding=rounding, saturate=saturate)
     )
 
@@ -142,12 +140,12 @@ def test_every_code_of_a_custom_format(device, format):
 
 def test_float64_is_rounded_once(device):
     x = with_neighbours(boundaries(nq.float8_e4m3fn), "float64")
-    check_levels(device, x, nq.QParams("float8_e4m3fn", 1))
+    check_rounding(device, x, nq.QParams("float8_e4m3fn", 1))
 
 
 @pytest.mark.parametrize("size", [2, 3, 40, 256])
 def test_codebooks_of_any_size(device, size):
     format = nq.Codebook(np.sort(np.random.default_rng(0).normal(1, 1, size)))
-    check_levels(device, probes(format), nq.QParams(format, 1))
+    check_rounding(device, probes(format), nq.QParams(format, 1))
     values = nq.dequantize(device.put(np.arange(size).astype(np.uint8)), nq.QParams(format, 2))
     assert_same(device.get(values), 2 * np.float32(format.values))

@@ -103,8 +103,8 @@ CALLS = {
 }
 
 
-def calls(condition=lambda call: True):
-    chosen = {name: call for name, call in CALLS.items() if condition(call)}
+def calls(condition=lambda call: True, but=()):
+    chosen = {name: call for name, call in CALLS.items() if condition(call) and name not in but}
     return pytest.mark.parametrize("call", chosen.values(), ids=list(chosen))
 
 
@@ -188,7 +188,7 @@ def test_storage_does_not_matter(call, tmp_path):
         check_each_input(call, change, np.asanyarray)
 
 
-@calls(lambda call: call.function is not nq.embedding_bag)
+@calls(but=["embedding_bag"])
 def test_broadcast_inputs(call):
     arrays = {name: np.broadcast_to(x[:1], x.shape) for name, x in call.arrays().items()}
     copies = {name: x.copy() for name, x in arrays.items()}
@@ -218,16 +218,7 @@ def test_any_rank(device, call, shape):
     assert_same_result(call, parts(actual, device.get), expected)
 
 
-@calls(
-    lambda call: (
-        call.function
-        not in (
-            nq.embedding_bag,
-            CALLS["MinMaxObserver"].function,
-            CALLS["HistogramObserver"].function,
-        )
-    )
-)
+@calls(but=["embedding_bag", "MinMaxObserver", "HistogramObserver"])
 def test_empty_input(device, call):
     arrays = {name: device.put(x[:0]) for name, x in call.arrays().items()}
     full = parts(call(call.arrays()))
@@ -251,13 +242,14 @@ def test_a_permuted_input_keeps_its_order(call):
         assert result.shape != SHAPE or result.transpose(0, 2, 1).flags.c_contiguous
 
 
-@calls(lambda call: call.function is not nq.unpack)
+@every_call
 def test_dense_input_is_never_copied(call):
-    arrays = call.arrays((64, 6, 4096))
+    shape = (2**13, *SHAPE[1:])
+    arrays = call.arrays(shape)
     if call.any_shape:
         arrays = {name: channels_last(x) for name, x in arrays.items()}
     result_bytes = sum(part.nbytes for part in parts(call(arrays)))
-    smallest_copy = 64 * 6 * 4096
+    smallest_copy = np.prod(shape)
     tracemalloc.start()
     try:
         call(arrays)
@@ -278,11 +270,7 @@ def test_unfit_arrays_are_refused_by_name(call):
                 call(arrays | {name: value})
 
 
-@calls(
-    lambda call: (
-        len(call.arguments) > len(call.arrays()) and call.function is not CALLS["minmax"].function
-    )
-)
+@calls(but=["apply_mask", "minmax"])
 def test_unfit_options_are_refused_by_name(call):
     for place, argument in enumerate(call.arguments):
         for value in () if isinstance(argument, tuple) else (None, "int8", -1, 0.5, [1]):
