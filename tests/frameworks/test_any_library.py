@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import nbquant as nq
+from nbquant import nn
 from nbquant._arrays import take
 from nbquant._recycling import recycled_empty
-from nbquant.compat import caffe2, deepspeed, pytorch
+from nbquant.compat import caffe2, deepspeed, onnx, pytorch
 
 torch = pytest.importorskip("torch")
 jax = pytest.importorskip("jax")
@@ -54,6 +55,21 @@ def observe(kind):
 
 def table(put):
     return put(nq.encode(X, "rowwise8"))
+
+
+def images(put):
+    return put(X.reshape(4, 2, 4, 4))
+
+
+def quantized(put, shape=(4, 2, 4, 4)):
+    return nq.Quantized(put(CODES.reshape(shape)), nq.QParams("int8", put(SCALES[0, ...])))
+
+
+def onnx_inputs(put, *shapes):
+    """Two operands, each with its scale and zero point, and then those of the result."""
+    qparams = put(SCALES[0, ...]), put(CODES[0, 9, ...])
+    first, second = (put(CODES.reshape(shape)) for shape in shapes)
+    return first, *qparams, second, *qparams, *qparams
 
 
 #: Each takes a function that makes the library's array from NumPy's.
@@ -102,6 +118,28 @@ CALLS = {
     "fused_8bit_rowwise_quantized_to_float": lambda put: (
         caffe2.fused_8bit_rowwise_quantized_to_float(table(put))
     ),
+    "QLinear": lambda put: nn.QLinear(quantized(put, (4, 32)), put(SCALES))(
+        quantized(put, (4, 32))
+    ),
+    "QConv2d": lambda put: nn.QConv2d(quantized(put), put(SCALES))(quantized(put)),
+    "qmatmul": lambda put: nn.qmatmul(quantized(put, (4, 32)), quantized(put, (32, 4))),
+    "qadd": lambda put: nn.qadd(quantized(put), quantized(put)),
+    "qrelu": lambda put: nn.qrelu(quantized(put)),
+    "qmax_pool2d": lambda put: nn.qmax_pool2d(quantized(put), 2),
+    "qavg_pool2d": lambda put: nn.qavg_pool2d(quantized(put), 2),
+    "to_nhwc": lambda put: nn.to_nhwc(images(put)),
+    "to_nchw": lambda put: nn.to_nchw(images(put)),
+    "conv2d": lambda put: nn.conv2d(images(put), images(put), put(SCALES)),
+    "conv2d_backward": lambda put: nn.conv2d_backward(
+        put(X[:, :4, None, None]), images(put), images(put)
+    ),
+    "quantize_linear": lambda put: onnx.quantize_linear(put(X), put(SCALES), axis=0),
+    "dequantize_linear": lambda put: onnx.dequantize_linear(put(CODES), put(SCALES), axis=0),
+    "dynamic_quantize_linear": lambda put: onnx.dynamic_quantize_linear(put(X)),
+    "matmul_integer": lambda put: onnx.matmul_integer(put(CODES), put(CODES.T)),
+    "conv_integer": lambda put: onnx.conv_integer(quantized(put)[0], quantized(put)[0]),
+    "qlinear_matmul": lambda put: onnx.qlinear_matmul(*onnx_inputs(put, (4, 32), (32, 4))),
+    "qlinear_conv": lambda put: onnx.qlinear_conv(*onnx_inputs(put, (4, 2, 4, 4), (4, 2, 4, 4))),
 }
 
 
@@ -128,7 +166,7 @@ def assert_like_numpy(library, call):
 def test_every_public_function_is_in_the_table():
     public = {
         name
-        for module in (nq, pytorch, caffe2)
+        for module in (nq, nn, pytorch, caffe2, onnx)
         for name in module.__all__
         if callable(getattr(module, name))
     }
