@@ -1,10 +1,6 @@
 """Quantization-aware training in JAX."""
 
-import contextlib
-import ctypes
 import functools
-import os
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,6 +11,7 @@ import nbquant
 from nbquant import _checks
 from nbquant._blocks import Granularity, Shape, grid_of
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE
+from nbquant._float_mode import with_subnormals
 from nbquant._qparams import QParams, Scales
 from nbquant.cpu._device import HOST
 
@@ -86,31 +83,8 @@ def _call(qp: QParams, with_mask: bool, x: jax.Array, words: Any) -> Any:
     )
 
 
-_C_LIBRARY = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
-
-
-def _float_environment() -> Any:
-    """The calling thread's `fenv_t`, in a buffer larger than any platform's."""
-    environment = (ctypes.c_uint64 * 32)()
-    _C_LIBRARY.fegetenv(environment)
-    return environment
-
-
-_ORDINARY_ENVIRONMENT = _float_environment()
-
-
-@contextlib.contextmanager
-def _with_subnormals() -> Iterator[None]:
-    """XLA's threads flush subnormals to zero, as would every thread that a kernel started there."""
-    environment = _float_environment()
-    _C_LIBRARY.fesetenv(_ORDINARY_ENVIRONMENT)
-    try:
-        yield
-    finally:
-        _C_LIBRARY.fesetenv(environment)
-
-
-@_with_subnormals()
+# XLA's threads flush subnormals to zero.
+@with_subnormals()
 def _on_host(qp: QParams, with_mask: bool, shape: Shape, x: Any, words: Any) -> Any:
     x = np.asarray(x)
     if x.ndim > len(shape):

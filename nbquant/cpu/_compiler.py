@@ -27,6 +27,7 @@ from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from nbquant import _disk_cache
+from nbquant._float_mode import with_subnormals
 from nbquant._lanes import Static, StaticType, element_type
 from nbquant._lanes.tracing import make_array
 from nbquant.cpu._target import FEATURES
@@ -106,8 +107,11 @@ def _entry(frame: int, task: int) -> int:
 
 
 def compile_once(build: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `functools.cache`, but threads that miss together wait for one result."""
-    return functools.cache(global_compiler_lock(functools.cache(build)))
+    """Like `functools.cache`, but threads that miss together wait for one result.
+
+    Subnormal constants must reach the cached code whatever the mode of the compiling thread.
+    """
+    return functools.cache(global_compiler_lock(functools.cache(with_subnormals()(build))))
 
 
 @compile_once

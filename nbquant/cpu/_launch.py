@@ -18,6 +18,7 @@ from numba.extending import NativeValue, intrinsic, models, register_model, unbo
 
 from nbquant.cpu._compiler import SLOT_WORDS, WORD, DiskCache, Stage, compile_once
 from nbquant.cpu._contention import Contention
+from nbquant.cpu._target import ieee_mode
 
 #: With fewer values than this to visit, waking the threads costs more than they save.
 PARALLEL_WORK = 1 << 16
@@ -173,6 +174,7 @@ def _run_stage(typing_context: Any, kernel: Any, stage: Any, task: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kernel, stage, task = values
         function = builder.inttoptr(kernel, ir.FunctionType(WORD, [WORD, WORD]).as_pointer())
-        return builder.call(function, [builder.add(stage, WORD(8 * SLOT_WORDS)), task])
+        with ieee_mode(builder):
+            return builder.call(function, [builder.add(stage, WORD(8 * SLOT_WORDS)), task])
 
     return types.int64(types.int64, types.int64, types.int64), generate

@@ -1,5 +1,7 @@
 """What this CPU can do, and the instructions that use it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding
@@ -66,6 +68,25 @@ class CpuEmitter(Emitter):
             self.context.call_conv.return_user_exc(builder, IndexError, ("out of bounds",))
 
 
+@contextmanager
+def ieee_mode(builder: Any) -> Iterator[None]:
+    """On x86, what is emitted inside keeps subnormals and rounds to nearest, in any thread."""
+    if _ARCHITECTURE != "x86_64":
+        yield
+        return
+    call, saved = Emitter(builder).call, cgutils.alloca_once(builder, I32)
+    call("llvm.x86.sse.stmxcsr", ir.VoidType(), saved)
+    controls = builder.and_(builder.load(saved), I32(~_MXCSR_FLAGS))
+    unusual = builder.icmp_unsigned("!=", controls, I32(_MXCSR_DEFAULT))
+    with cgutils.if_unlikely(builder, unusual):
+        default = cgutils.alloca_once_value(builder, I32(_MXCSR_DEFAULT))
+        call("llvm.x86.sse.ldmxcsr", ir.VoidType(), default)
+    yield
+    with cgutils.if_unlikely(builder, unusual):
+        call("llvm.x86.sse.ldmxcsr", ir.VoidType(), saved)
+
+
+_MXCSR_DEFAULT, _MXCSR_FLAGS = 0x1F80, 0x3F
 _STREAM_ALIGNMENT = 16
 _32_BIT_TYPES = (ir.FloatType(), ir.IntType(32))
 

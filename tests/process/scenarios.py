@@ -122,6 +122,18 @@ def data_loader():
     load()
 
 
+def flushing_caller():
+    import torch
+
+    x = np.tile(np.float32([3, -4, 0.5, 6]) * np.float32(2.0**-127), 1 << 16)
+    assert torch.set_flush_denormal(True)
+    import nbquant as nq
+
+    y = nq.fake_quantize_dynamic(x, nq.MXFP4)
+    assert y.tobytes() == x.tobytes()
+    assert not (x[2:3] * 1).view(np.uint32).any(), "the caller's mode was not restored"
+
+
 def digest_of_results():
     import hashlib
 

@@ -24,6 +24,11 @@ def test_data_loader_workers(layer):
     run(scenarios.data_loader, NUMBA_THREADING_LAYER=layer)
 
 
+def test_subnormals_survive_a_caller_that_flushes_them(tmp_path):
+    pytest.importorskip("torch")
+    run(scenarios.flushing_caller, NUMBA_CACHE_DIR=tmp_path)
+
+
 def test_results_and_sums_are_the_same_on_any_number_of_threads():
     digests = {run(scenarios.digest_of_results, NUMBA_NUM_THREADS=n) for n in (1, 2, 5)}
     assert [len(digest) for digest in digests] == [64]
