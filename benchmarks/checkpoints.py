@@ -110,7 +110,7 @@ def _load(folder: Path) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     with torch.no_grad():
         model(torch.tensor([[1]]))  # The first call expands the weights.
-    return model.float()
+    return model
 
 
 def _check_weights(model: Any, source: Path, out: Path, summary: Summary) -> None:
@@ -122,7 +122,7 @@ def _check_weights(model: Any, source: Path, out: Path, summary: Summary) -> Non
                 divisor = stored.get_tensor(f"{name}_global_scale")[0]
                 scheme = scheme.replace(tensor_scale=float(1 / divisor))
             x = nq.fake_quantize_dynamic(x, scheme)
-        if not np.array_equal(loaded[name].numpy(), x.astype(np.float32)):
+        if not np.array_equal(loaded[name].float().numpy(), x.astype(np.float32)):
             raise SystemExit(f"transformers has other values for {name} with {summary.scheme}")
 
 
