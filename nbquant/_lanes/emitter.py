@@ -40,6 +40,10 @@ class Emitter:
         """A float quotient, which must not become a product that is then fused either."""
         return self.builder.fdiv(left, right)
 
+    def select(self, condition: Any, if_true: Any, if_false: Any) -> Any:
+        """One operand's exact bits, down to the sign of a zero."""
+        return self.builder.select(condition, if_true, if_false)
+
     def widen_half(self, bits: Any) -> Any:
         """The float32 of a float16's bits."""
         half = self.builder.bitcast(bits, _like(bits, ir.HalfType()))

@@ -126,6 +126,8 @@ class Lanes:
             return self
         if self.width != 1:
             raise TypeError(f"cannot broadcast {self.width} lanes to {width}")
+        if isinstance(self.value, ir.Constant):
+            return Lanes(llvm_type(self.dtype, width)([self.value] * width), self.dtype)
         emitter = current_emitter()
         single = emitter.vector([self.value])
         order = constant([0] * width, INT32).value
@@ -209,7 +211,7 @@ def _matched(*operands: Operand, width: int = 1) -> list[Lanes]:
 def where(condition: Lanes, if_true: Operand, if_false: Operand) -> Lanes:
     a, b = _matched(if_true, if_false, width=condition.width)
     choice = condition.broadcast(a.width).value
-    return Lanes(current_emitter().builder.select(choice, a.value, b.value), a.dtype)
+    return Lanes(current_emitter().select(choice, a.value, b.value), a.dtype)
 
 
 def minimum(x: Lanes, bound: Operand) -> Lanes:

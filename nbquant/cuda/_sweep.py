@@ -46,8 +46,8 @@ def dynamic(vectors: Vectors, plan: Plan, statistic: Step, choose: Step, job: Jo
         """The few elements at the ragged ends of a run are read again instead."""
         return visit.width == width
 
-    for batch in each_cta(plan.all_batches):
-        member = Member(vectors, plan, batch)
+    for batch in each_cta(plan.batches.value):
+        member = Member(vectors, plan, batch, whole=True)
         partial = Totals(statistic, vectors.blocks)
         for visit in member.visits():
             if is_held(visit):

@@ -29,6 +29,7 @@ _LIBDEVICE_NAMES = {
     "multiply": ("fmul_rn", "dmul_rn"),
     "divide": ("fdiv_rn", "ddiv_rn"),
 }
+_MOVES = {ir.FloatType(): ("mov.f32 $0, $1;", "=f,f"), ir.DoubleType(): ("mov.f64 $0, $1;", "=d,d")}
 
 
 class GpuEmitter(Emitter):
@@ -56,6 +57,14 @@ class GpuEmitter(Emitter):
 
     def divide(self, left: Any, right: Any) -> Any:
         return self.math("divide", left, right)
+
+    def select(self, condition: Any, if_true: Any, if_false: Any) -> Any:
+        # NVVM would turn `x < 0 ? x : 0` into `min(x, 0)`, which differs for -0. It cannot see
+        # through a move, and the assembler removes it.
+        element = _element(if_false.type)
+        if element in _MOVES and _may_be_zero(if_true) and _may_be_zero(if_false):
+            if_false = self._instruction(*_MOVES[element], element, if_false)
+        return super().select(condition, if_true, if_false)
 
     # These avoid LLVM's half type: NVVM 13.0 drops the conversion from a vector load of it.
     def widen_half(self, bits: Any) -> Any:
@@ -123,7 +132,7 @@ class GpuEmitter(Emitter):
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
     def _lane_of(self, pointer: Any, lane: int) -> Any:
-        element = getattr(pointer.type.pointee, "element", pointer.type.pointee)
+        element = _element(pointer.type.pointee)
         return self.builder.gep(self.builder.bitcast(pointer, element.as_pointer()), [I32(lane)])
 
     # PTX moves four items at most, so vectors of small ones travel as 32-bit words.
@@ -155,6 +164,17 @@ class GpuEmitter(Emitter):
         if not isinstance(value.type, ir.VectorType):
             return [value]
         return [self.builder.extract_element(value, I32(i)) for i in range(value.type.count)]
+
+
+def _may_be_zero(value: Any) -> bool:
+    if not isinstance(value, ir.Constant):
+        return True
+    items = value.constant
+    return any(map(_may_be_zero, items)) if isinstance(items, list) else not items
+
+
+def _element(llvm: Any) -> Any:
+    return llvm.element if isinstance(llvm, ir.VectorType) else llvm
 
 
 def _size(llvm: Any) -> int:

@@ -56,9 +56,11 @@ class Visit(NamedTuple):
 class Member(Seat):
     """A seat in a batch of a `Plan`."""
 
-    def __init__(self, vectors: Vectors, plan: Plan, batch: Lanes) -> None:
-        self._vectors, self._plan = vectors, plan
-        self.piece, batch = plan.batches.divide(batch)
+    def __init__(self, vectors: Vectors, plan: Plan, batch: Lanes, whole: bool = False) -> None:
+        """`whole` promises that each block is one piece, which saves a division and registers."""
+        self._vectors = vectors
+        self._plan = plan._replace(pieces=constant(1, INT64)) if whole else plan
+        self.piece, batch = (constant(0, INT64), batch) if whole else plan.batches.divide(batch)
         super().__init__(plan.seating, batch, plan.teams, vectors.across)
         #: The team's block, or the first of them.
         self.block = self.team * vectors.blocks

@@ -116,6 +116,7 @@ _INTEGER = {
     "xor": operator.xor,
     "not": operator.invert,
     "prmt": _permute_bytes,
+    "shf.l.wrap": lambda a, b, n: ((b.astype(np.uint64) << 32 | a) << (n & 31) >> 32).astype(U32),
 }
 #: These end with as many 32-bit counts as is given.
 _WITH_COUNTS = {
@@ -164,12 +165,17 @@ def _conversion(rounding, to, source):
 
 def meaning(opcode, count):
     """The function of an instruction with `count` sources, and the dtype of each."""
+    if opcode.endswith("16x2"):
+        function, (half, *_) = meaning(opcode[:-2], count)
+        return (lambda *pairs: function(*(x.view(half) for x in pairs)).view(U32)), [U32] * count
     *parts, last = opcode.split(".")
     name = ".".join(parts)
     try:
         dtype = TYPES[last]
         if name in ("mov", "cvta.global", "cvta.to.global"):
             return (lambda x: x), [dtype]
+        if name == "copysign":
+            return (lambda sign, magnitude: np.copysign(magnitude, sign)), [dtype] * 2
         if name == "selp":
             return (lambda a, b, condition: np.where(condition, a, b)), [dtype, dtype, PRED]
         if parts[0] == "setp":

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import os
 import re
 import threading
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from tests.cuda.interpreter import Kernel, Traffic
 from tests.cuda.memory import GlobalMemory
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
+#: The major compute capability to pretend to have. From 10 on, NVVM is a different compiler.
+_GENERATION = int(os.environ.get("NBQUANT_TEST_GENERATION", 9))
 
 
 class Launch(NamedTuple):
@@ -54,9 +57,6 @@ def _succeeds(function):
 
 class Driver:
     """Two GPUs. Work is done at once, so streams and events are only noted."""
-
-    #: The major compute capability. From 10 on, NVVM is a different compiler.
-    generation = 9
 
     def __init__(self):
         self.memory, self.lock = GlobalMemory(), threading.RLock()
@@ -105,7 +105,7 @@ class Driver:
 
     @_succeeds
     def cuDeviceGetAttribute(self, attribute, device):
-        return {"MAJOR": self.generation, "MINOR": 0}[attribute.name.rpartition("CAPABILITY_")[2]]
+        return {"MAJOR": _GENERATION, "MINOR": 0}[attribute.name.rpartition("CAPABILITY_")[2]]
 
     @_succeeds
     def cuDevicePrimaryCtxRetain(self, device):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbquant as nq
-from nbquant.cuda import _compiler
+from nbquant.cuda import _compiler, _driver
 from tests.cuda.families import FAMILIES, launches_of
 from tests.cuda.simulator import ptx_of
 
@@ -34,6 +34,15 @@ def test_assembles_with_wide_accesses_and_without_spills_or_float64(device, name
         assert re.search("ld" + _WIDE, ptx)
     if family.written >= 2 or name in ("unpack", "embedding bag"):
         assert re.search("st" + _WIDE, ptx)
+
+
+@pytest.mark.parametrize("generation", [9, 12])
+def test_a_clamp_to_zero_gives_positive_zero(device, monkeypatch, generation):
+    """Each generation has its own compiler, and the newer one likes to turn clamps into `min`."""
+    monkeypatch.setattr(_driver.gpu(0), "_architecture", (generation, 0))
+    monkeypatch.setattr(_driver.gpu(0), "_functions", {})
+    y = nq.fake_quantize(device.put(np.float32([-0.2, -0.0, 3] * 3)), nq.QParams("int1", 1))
+    assert device.get(y).tobytes() == bytes(36)
 
 
 def test_float64_input_shows_as_float64(device, driver):
