@@ -6,9 +6,9 @@ import numpy as np
 
 from nbquant import _checks
 from nbquant._apply import key_for, raw_bits
+from nbquant._arithmetic.clipping import KeepBetter, SquaredError
 from nbquant._arithmetic.elementwise import FakeQuantize, Quantize, RuleStep
 from nbquant._arithmetic.equation import Rule
-from nbquant._arithmetic.scales import KeepBetter, SquaredError
 from nbquant._arithmetic.statistics import Extremes, KeysToFloats, LargestMagnitude
 from nbquant._arithmetic.step import as_operand
 from nbquant._arrays import Source

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nbquant import _checks
-from nbquant._arithmetic.statistics import HISTOGRAM_UNIT, Add, Histogram, Rebin
+from nbquant._arithmetic.histogram import HISTOGRAM_UNIT, Add, Histogram, Rebin
 from nbquant._arrays import Source
 from nbquant._blocks import Granularity, Grid, Shape, grid_of
 from nbquant._device import Array, Device, Job

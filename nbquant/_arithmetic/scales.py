@@ -6,11 +6,9 @@ import ml_dtypes
 import numpy as np
 
 from nbquant._arithmetic.codes import FloatCodes, IntCodes
-from nbquant._arithmetic.elementwise import RuleStep
-from nbquant._arithmetic.equation import Equation
 from nbquant._arithmetic.statistics import to_float
-from nbquant._arithmetic.step import Site, Step, Total, from_operand
-from nbquant._dtypes import E8M0, FLOAT32, INT64
+from nbquant._arithmetic.step import Site, Step, from_operand
+from nbquant._dtypes import E8M0, FLOAT32
 from nbquant._formats import Float, Format, Int, as_format
 from nbquant._lanes import Lanes, clamp, constant, isfinite, maximum, minimum, rint, static, where
 from nbquant._lanes.halves import NARROW, round_to
@@ -184,34 +182,3 @@ class WholeScale(Step):
 
     def apply(self, site: Site, block_scale: Lanes) -> tuple[Lanes]:
         return (site.params[0] * block_scale,)
-
-
-@static
-class SquaredError(RuleStep):
-    """Each block's squared error, relative to its largest magnitude.
-
-    The block's statistics follow its scale and zero point in the params. The terms are integers,
-    so every device and thread count finds the same sum.
-    """
-
-    @property
-    def totals(self) -> tuple[Total, ...]:
-        return (Total(INT64, "add"),)
-
-    def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
-        scale, zero, *statistics, tensor_scale, key = site.params
-        equation = Equation(
-            self.rule, site._replace(params=(scale, zero, tensor_scale, key)), x.dtype
-        )
-        magnitude = maximum(abs(to_float(statistics[0])), abs(to_float(statistics[-1])))
-        error = (equation.value(equation.quantize(x).level) - x) * (2.0**15 / magnitude)
-        return (where(isfinite(x), minimum(error * error, 2.0**31), 0.0).to(INT64),)
-
-
-@static
-class KeepBetter(Step):
-    """Takes two candidates, each an error and then its qparams. The first one wins a tie."""
-
-    def apply(self, site: Site, *candidates: Lanes) -> tuple[Lanes, ...]:
-        best, other = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
-        return tuple(where(other[0] < best[0], b, a) for a, b in zip(best, other, strict=True))

@@ -196,7 +196,7 @@ def print_a_code():
 def write_beyond_an_output():
     import pytest
 
-    from nbquant._arithmetic.statistics import Add
+    from nbquant._arithmetic.histogram import Add
     from nbquant._device import Job
     from nbquant.cpu._device import HOST
 
