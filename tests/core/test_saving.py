@@ -71,6 +71,12 @@ def test_a_version_1_file_still_opens():
     assert_same_values(nq.load(frozen), version_1_values())
 
 
+def test_a_version_1_pickle_still_opens():
+    """A pickle names the private modules of its classes, so moving one needs an alias."""
+    frozen = Path(__file__).parents[1] / "data" / "saved_version_1.pickle"
+    assert_same_values(pickle.loads(frozen.read_bytes()), version_1_values())
+
+
 @pytest.mark.parametrize("scheme", [nq.MXFP4, nq.MXINT8, nq.NVFP4, nq.NF4], ids=repr)
 def test_chosen_qparams_come_back_for_any_data(device, path, scheme):
     x = normal((5, 64)) * np.float32([0, 1e-42, 1, 1e38, 1])[:, None]

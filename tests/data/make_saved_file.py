@@ -1,5 +1,6 @@
-"""Made saved_version_1.safetensors, which every release must open. Never write it again."""
+"""Made the saved_version_1 files, which every release must open. Never write them again."""
 
+import pickle
 from pathlib import Path
 
 import ml_dtypes
@@ -40,3 +41,4 @@ def version_1_values():
 
 if __name__ == "__main__":
     nq.save(Path(__file__).with_name("saved_version_1.safetensors"), version_1_values())
+    Path(__file__).with_name("saved_version_1.pickle").write_bytes(pickle.dumps(version_1_values()))
