@@ -15,15 +15,17 @@ from nbquant.cpu._compiler import bind
 from nbquant.cpu._launch import launch
 from nbquant.cpu._target import WIDTH
 from nbquant.nn._window import Window
+from nbquant.nn._workspace import workspace
 
 
 def unfold(x: np.ndarray, window: Window, groups: int) -> np.ndarray:
-    """The matrix of each group of dense images. Padding is 0."""
+    """The matrix of each group of dense images. Padding is 0. It lasts until the next call."""
     count, channels = x.shape[:2]
     pixels = count * math.prod(window.positions)
     if count == 1 and all(span[1:] == (1, 1, 1, 0, span.size) for span in window):
         return x.reshape(groups, -1, pixels)
-    memory = np.empty(channels * window.rows.taps * window.columns.taps * pixels + WIDTH, x.dtype)
+    size = channels * window.rows.taps * window.columns.taps * pixels
+    memory = workspace("matrix", size + WIDTH, x.dtype)
     stride = window.columns.stride
     move = _Unfold(WIDTH if stride <= 2 else 1, stride == 2)
     launch(1, 0, bind(_visit_runs, move, window, count, channels, x, memory))

@@ -32,7 +32,7 @@ def conv2d(
 
     `algorithm="winograd"` needs a 3x3 kernel with stride and dilation 1. It rounds a few times more
     than `"direct"`, and spreads an infinity or NaN over a tile of 4x4 outputs. `"auto"` picks it
-    for shapes where it is faster.
+    for many channels on large images, where it is usually faster.
     """
     layer = _Convolution(x, w, stride, padding, dilation, groups, layout)
     if _checks.choice("algorithm", algorithm, ("auto", "direct", "winograd")) == "auto":
@@ -100,10 +100,10 @@ class _Convolution:
 
     def suits_winograd(self) -> bool:
         """Transforming costs too much for few channels, or if few tiles share the filters."""
-        channels = min(self.matrices.shape[1], self.w.shape[1])
+        fewer, more = sorted((self.matrices.shape[1], self.w.shape[1]))
         pixels = len(self.x) * math.prod(self.window.positions)
-        large = min(self.window.positions) >= 8 and pixels >= 512
-        return self._fits_winograd() and channels >= 16 and large
+        large = min(self.window.positions) >= 8 and pixels >= max(512, 8 * more)
+        return self._fits_winograd() and fewer >= 16 and large
 
     def winograd(self, bias: np.ndarray, y: np.ndarray) -> None:
         if not self._fits_winograd():
@@ -152,10 +152,8 @@ class _Convolution:
         dw, db = np.zeros_like(self.matrices), np.zeros(len(self.w))
         pixels = _images.piece_pixels(self._unfolded)
         for source, target, window in self.window.pieces(len(dy), pixels):
-            x, slopes = (
-                _images.dense(piece, self.dtype, interleaved=False, threaded=False)
-                for piece in (self.x[source], dy[target])
-            )
+            x = _images.dense(self.x[source], self.dtype, False, "input", threaded=False)
+            slopes = _images.dense(dy[target], self.dtype, False, "output", threaded=False)
             slopes = slopes.swapaxes(0, 1).reshape(*self.matrices.shape[:2], -1)
             db += slopes.sum(-1).ravel()
             dw += slopes @ unfold(x, window, self.groups).mT

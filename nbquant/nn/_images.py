@@ -4,6 +4,7 @@ Inside `nn` a batch is always indexed N, C, H, W. It is *planar* if that is also
 and *interleaved* if the channels of a pixel lie together.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from nbquant._qparams import QParams, Quantized
 from nbquant.nn._operands import host_array
 from nbquant.nn._transpose import transpose
 from nbquant.nn._window import Window
+from nbquant.nn._workspace import workspace
 
 #: About the most memory that the scratch arrays for one piece of a batch may take.
 PIECE_BYTES = 1 << 22
@@ -86,10 +88,15 @@ def _is_dense(images: np.ndarray, interleaved: bool) -> bool:
     return _in_memory_order(images, interleaved).flags.c_contiguous
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype, interleaved: bool) -> np.ndarray:
+def empty(
+    shape: tuple[int, ...], dtype: np.dtype, interleaved: bool, purpose: str | None = None
+) -> np.ndarray:
+    """New images, or with a `purpose`, images in that workspace."""
+    size = math.prod(shape)
+    memory = np.empty(size, dtype) if purpose is None else workspace(purpose, size, dtype)
     if not interleaved:
-        return np.empty(shape, dtype)
-    return np.empty((shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2)
+        return memory.reshape(shape)
+    return memory.reshape(shape[0], *shape[2:], shape[1]).transpose(0, 3, 1, 2)
 
 
 def result_for(x: np.ndarray, layout: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -120,12 +127,12 @@ def _channels_are_closest(images: np.ndarray) -> bool:
 
 
 def dense(
-    images: np.ndarray, dtype: np.dtype, interleaved: bool, threaded: bool = True
+    images: np.ndarray, dtype: np.dtype, interleaved: bool, purpose: str, threaded: bool
 ) -> np.ndarray:
-    """`images` if they are dense in that order and have that dtype, else such a copy."""
+    """`images` if they are dense in that order and have that dtype, else a copy in a workspace."""
     if images.dtype == dtype and _is_dense(images, interleaved):
         return images
-    result = empty(images.shape, dtype, interleaved)
+    result = empty(images.shape, dtype, interleaved, purpose)
     copy(result, images, threaded)
     return result
 
@@ -157,8 +164,8 @@ def slide(
     for source, target, part in window.pieces(len(x), piece_pixels(per_pixel)):
         out = y[target]
         fits = out.dtype == y_dtype and _is_dense(out, interleaved)
-        result = out if fits else empty(out.shape, y_dtype, interleaved)
-        run(dense(x[source], x_dtype, interleaved, threaded), result, part)
+        result = out if fits else empty(out.shape, y_dtype, interleaved, "output")
+        run(dense(x[source], x_dtype, interleaved, "input", threaded), result, part)
         if not fits:
             copy(out, result, threaded)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from nbquant import _checks
 from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, INT8, INT32, INT64, INTEGERS, UINT8
+from nbquant._qparams import Quantized
 from nbquant.nn import _operands
 from nbquant.nn._gemm import Panels
 from nbquant.nn._operands import Affine
@@ -104,6 +105,9 @@ class Product:
 def _checked_bias(value: Any, channels: int) -> np.ndarray:
     if value is None:
         return np.zeros(channels, INT64)
+    if isinstance(value, Quantized):
+        raise TypeError("bias must be an array, not a Quantized: pass its int32 codes")
+    # Python ints must stay integers.
     if isinstance(value, list | tuple):
         value = _operands.host_array("bias", value)[1]
     bias = _operands.bias(value, channels, (*INTEGERS, *COMPUTE_DTYPE))

@@ -17,6 +17,7 @@ from nbquant.cpu._compiler import bind
 from nbquant.cpu._launch import launch
 from nbquant.cpu._target import WIDTH
 from nbquant.nn._window import Window
+from nbquant.nn._workspace import workspace
 
 Matrix: TypeAlias = list[list[float]]
 
@@ -46,7 +47,8 @@ _A_T, _G, _B_T = _matrices()
 
 def transform_filters(w: np.ndarray, groups: int) -> np.ndarray:
     """`(36, groups, in_channels, out_channels)`, where the last two are those of one group."""
-    transformed = np.kron(_G, _G).astype(w.dtype) @ w.reshape(-1, 9).T
+    transformed = workspace("filters", w.size // 9 * POINTS, w.dtype).reshape(POINTS, -1)
+    np.matmul(np.kron(_G, _G).astype(w.dtype), w.reshape(-1, 9).T, out=transformed)
     return transformed.reshape(POINTS, groups, -1, w.shape[1]).mT
 
 
@@ -56,9 +58,9 @@ def convolve(
     """Fills `y`. It and `x` are dense and interleaved."""
     down, across = (-(-positions // SIDE) for positions in window.positions)
     tiles, groups = len(x) * down * across, filters.shape[1]
-    inputs, products = (
-        np.empty((POINTS, tiles, groups, images.shape[1] // groups), x.dtype) for images in (x, y)
-    )
+    memory = workspace("matrix", POINTS * tiles * (x.shape[1] + y.shape[1]), x.dtype)
+    parts = np.split(memory, [POINTS * tiles * x.shape[1]])
+    inputs, products = (part.reshape(POINTS, tiles, groups, -1) for part in parts)
     grid, padding = (tiles, down, across), (window.rows.before, window.columns.before)
     launch(1, 0, bind(_visit_tiles, grid, padding, x.shape[1:], x, inputs, None))
     np.matmul(inputs.swapaxes(1, 2), filters, out=products.swapaxes(1, 2))

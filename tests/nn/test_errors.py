@@ -35,6 +35,7 @@ WRONG_TYPES = {
     "relu must be True or False": lambda: nn.qadd(X, X, relu="yes"),
     "stride must be an integer": lambda: nn.QConv2d(W, stride=1.5),
     "bias must be an array": lambda: nn.QLinear(MATRIX, "abc"),
+    "pass its int32 codes": lambda: nn.QLinear(MATRIX, ones(3)),
     "x must be an array of float16": lambda: nn.conv2d(X.codes, REAL_W),
     "x must be an array of numbers": lambda: nn.to_nhwc(REAL_X.astype(object)),
 }

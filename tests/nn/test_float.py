@@ -1,6 +1,7 @@
 """Float convolution, and the int8 chain that is checked against it."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -168,3 +169,12 @@ def test_the_int8_chain_is_close_to_float(rng, w_dtype, w_zero, signed):
         y = layer((nq.quantize(nn.to_nhwc(x), x_qparams), x_qparams), caffe2_qparams(expected))
         # Caffe2 allows 0.005, which a missing bias can pass.
         assert np.mean((nn.to_nchw(nq.dequantize(*y)) - expected) ** 2) <= 1e-4
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+def test_results_share_no_scratch_with_later_calls_or_other_threads(rng, algorithm):
+    w, inputs = uniform(rng, 8, 8, 3, 3), [uniform(rng, 1, 8, 40, 40) for _ in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: nn.conv2d(x, w, algorithm=algorithm), inputs))
+    for x, y in zip(inputs, results, strict=True):
+        assert_allclose(y, exact(x, w), 0, 2e-5)

@@ -178,9 +178,10 @@ def test_scratch_does_not_grow_with_the_image(rng, layout):
     scratch = []
     for side in (3, 500, 1000):
         x = filled((1, 32, side, side) if layout == "NCHW" else (1, side, side, 32), 1, "uint8")
-        layer.accumulate(x)
         tracemalloc.start()
-        size = layer.accumulate(x).nbytes
+        # A new thread has no workspace yet.
+        with ThreadPoolExecutor(1) as pool:
+            size = pool.submit(layer.accumulate, x).result().nbytes
         scratch.append(tracemalloc.get_traced_memory()[1] - size)
         tracemalloc.stop()
     assert scratch[2] < 1.3 * scratch[1]
