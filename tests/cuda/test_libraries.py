@@ -158,6 +158,16 @@ def test_torch(driver, torch, dtype, format):
     assert_same(from_torch(qp.scale), expected.qparams.scale)
 
 
+def test_torch_autograd(driver, torch):
+    from nbquant.torch import fake_quantize
+
+    qp, x = nq.QParams("int4", 0.1), to_torch(X).requires_grad_()
+    with driver.recording() as (_, launches):
+        fake_quantize(x, qp).backward(torch.ones_like(x))
+    assert len(launches) == 2
+    assert_same(from_torch(x.grad), nq.gradient_mask(X, qp).astype(np.float32))
+
+
 def test_torch_gets_a_scale_that_another_library_cached(device, torch):
     qp, home = nq.QParams("int8", 0.25), _intake.take("x", torch.zeros(1))[0]
     nq.quantize(device.put(X), qp)
