@@ -16,6 +16,9 @@ from nbquant._dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, unsigned
 from nbquant._formats import Codebook, Float, Format
 from nbquant._qparams import QParams
 
+#: Up to this size, NumPy's two passes over codes take less time than one threaded kernel.
+_CACHED_BYTES = 4 << 20
+
 
 def quantize(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -> Any:
     """The code of each value: `clamp(round(x / scale) + zero_point)`.
@@ -152,6 +155,8 @@ def raw_bits(codes: Array, format: Format) -> Array:
 
 def code_range(device: Device, codes: Array) -> tuple[int, int]:
     """The extremes of dense integer codes, which waits for a GPU. Without codes, `lo > hi`."""
+    if device.is_host and 0 < codes.nbytes <= _CACHED_BYTES:
+        return int(codes.min()), int(codes.max())
     totals = device.run(Job(IntegerExtremes(codes.dtype), (codes,)), grid_of((codes.size,)))
     lo, hi = (int(device.download(total)[0]) for total in totals)
     return lo, hi

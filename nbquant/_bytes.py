@@ -217,7 +217,8 @@ def _checked_bags(table: Source, indices: Any, offsets: Any, weights: Any, mean:
             )
     check_codes("indices", device, indices, 0, table.array.shape[0] - 1)
     starts = device.download(offsets).astype(INT64, copy=False)
-    bad = (starts > indices.size) | (np.diff(starts, prepend=0) < 0)
+    bad = starts > indices.size
+    bad[1:] |= starts[1:] < starts[:-1]
     bad[:1] = starts[:1] != 0
     if bad.any():
         at = int(bad.argmax())

@@ -43,7 +43,7 @@ def positive_float32(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
     return bool(value)
 

@@ -34,7 +34,7 @@ class CpuDevice(Device):
 
     def run(self, job: Job, grid: Grid) -> tuple[np.ndarray, ...]:
         totals = job.step.totals
-        per_block = job.step.bins if isinstance(job.step, Tally) else min(len(totals), 1)
+        per_block = (job.step.bins if isinstance(job.step, Tally) else 1) if totals else 0
         size = grid.blocks * per_block
         if not grid.size:
             return tuple(np.full(size, total.identity, total.dtype) for total in totals)
@@ -103,6 +103,19 @@ HOST = CpuDevice()
 def _stage(
     job: Job, layout: Plan, totals: tuple[np.ndarray, ...] = (), lookahead: int | None = None
 ) -> Stage:
+    """Like `_bind`, but reuses all that does not depend on the job's arrays."""
+    step, inputs, outputs, per_block, uniform = job
+    operands = inputs + outputs + per_block + uniform + totals
+    kinds = [getattr(operand, "dtype", operand is None) for operand in operands]
+    key = (step, lookahead, len(inputs), len(outputs), len(per_block), *kinds)
+    present = [operand for operand in operands if operand is not None]
+    start = layout.bound.get(key)
+    if start is None:
+        start = layout.bound[key] = _bind(job, layout, totals, lookahead)[: -len(present)]
+    return start + present
+
+
+def _bind(job: Job, layout: Plan, totals: tuple[np.ndarray, ...], lookahead: int | None) -> Stage:
     operands = (layout.geometry, (stores_for(job.outputs), lookahead), *job, totals)
     length, block = layout.row[:2]
     fills_vectors = block < WIDTH and length >= block * WIDTH and not isinstance(job.step, Tally)

@@ -1,10 +1,10 @@
 """Runs the tasks of a job, on Numba's threads where that is worthwhile and safe."""
 
 import functools
+import operator
 import os
 import threading
 import time
-from itertools import chain
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -24,6 +24,8 @@ from nbquant.cpu._target import ieee_mode
 PARALLEL_WORK = 1 << 16
 
 _FORKED_WITHOUT_EXEC = 0x40
+#: In place of a kernel's address, it ends a frame.
+_END = [0]
 
 
 def launch(tasks: int, work: int, *stages: Stage) -> None:
@@ -31,7 +33,7 @@ def launch(tasks: int, work: int, *stages: Stage) -> None:
 
     `work` is about the number of values that all the tasks visit. Tasks must be independent.
     """
-    frame = [*chain(*stages), 0]
+    frame = functools.reduce(operator.add, stages) + _END
     # The workqueue layer aborts if two threads enter it, so a second caller runs serially.
     if tasks > 1 and _threads_would_help(work) and _POOL.acquire(blocking=False):
         try:

@@ -2,10 +2,11 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from nbquant._blocks import Axis, Grid, grid_of
-from nbquant.cpu._compiler import Flat
+from nbquant.cpu._compiler import Flat, Stage
 from nbquant.cpu._target import WIDTH
 
 #: The elements in a task: enough to hide its set-up, few enough to stay in cache between stages.
@@ -38,6 +39,8 @@ class Plan:
         self.tasks = -(-share.size // share.span) * share.pieces
         self.repeats = repeats
         self.row = axes[-1]
+        #: The start of the stage for each kind of job that has used this plan.
+        self.bound: dict[Hashable, Stage] = {}
         # With at least two axes, most grids share their kernels.
         self.geometry = Flat((share, axes if len(axes) > 1 else (Axis(1, 1, 0, 0), *axes)))
 

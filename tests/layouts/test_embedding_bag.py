@@ -19,7 +19,8 @@ def lookup(width, lengths, index_dtype=np.int64):
     ("layout", "width", "mode", "weighted", "index_dtype"),
     [
         ("rowwise8", 37, "sum", False, np.int64),
-        ("rowwise8", 64, "mean", False, np.int32),
+        ("rowwise4", 301, "sum", False, np.int64),
+        ("rowwise8", 512, "mean", False, np.int32),
         ("rowwise4", 21, "sum", True, np.int32),
         ("rowwise2", 5, "mean", True, np.int64),
         ("q5_1", 64, "sum", True, np.int64),

@@ -66,6 +66,13 @@ def test_pack_refuses_codes_that_would_lose_bits(device, codes, message):
         nq.pack(device.put(np.array(codes, np.int8)), 4)
 
 
+def test_a_large_array_is_checked_too():
+    codes = np.zeros(5_000_001, np.uint8)
+    codes[-1] = 16
+    with pytest.raises(ValueError, match="not 16 at index 5000000"):
+        nq.pack(codes, 4)
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="bits must be from 1 to 8, not 9"):
         nq.pack([1], 9)
