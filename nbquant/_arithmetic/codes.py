@@ -16,6 +16,7 @@ from nbquant._lanes import (
     isfinite,
     isnan,
     lookup,
+    maximum,
     minimum,
     where,
 )
@@ -47,7 +48,19 @@ class IntCodes:
             whole += offset.to(exact)
         level = clamp(whole, self.format.min, self.format.max)
         # Adding zero turns -0 into +0, which is what the integer code reads back as.
-        return Rounded(level.to(self.format.dtype), level + 0.0, level == whole)
+        rounded = Rounded(level.to(self.format.dtype), level + 0.0, level == whole)
+        is_small = exact == FLOAT32 and self.format.bits <= 16
+        if rounding == "nearest_even" and is_small and (offset is None or offset.dtype == INT32):
+            return rounded._replace(code=self._nearest_code(x, offset))
+        return rounded
+
+    def _nearest_code(self, x: Lanes, offset: Lanes | None) -> Lanes:
+        """The same code in fewer instructions: adding 1.5 * 2**23 rounds into the low bits."""
+        offset = constant(0, INT32) if offset is None else offset
+        lowest, highest = ((end - offset).to(FLOAT32) for end in (self.format.min, self.format.max))
+        return ((clamp(x, lowest, highest) + 1.5 * 2**23).view(INT32) + offset).to(
+            self.format.dtype
+        )
 
     def decode(self, code: Lanes, dtype: np.dtype) -> Lanes:
         return code.to(self.exact_dtype(dtype))
@@ -68,11 +81,13 @@ class FloatCodes:
         """A NaN takes its sign from `nan_sign`: GPU arithmetic does not keep the sign of `x`."""
         format = self.format
         # The step between neighbours, and its reciprocal, must be normal numbers.
-        fits = 2.0**-120 < format.smallest_subnormal <= 1 and format.max < 2.0**120
+        fits = 2.0**-120 < format.smallest_subnormal <= 1 and format.max < 2.0**100
         code, magnitude = self._round_magnitude(x if fits else x.to(FLOAT64), rounding, noise)
         inside = magnitude <= format.max
-        code = minimum(code, format.max_code)
-        level = minimum(magnitude, format.max).to(x.dtype)
+        if rounding == "nearest_even" and fits and format.mantissa_bits and x.dtype == FLOAT32:
+            code, level = self._nearest_magnitude(x)
+        else:
+            code, level = minimum(code, format.max_code), minimum(magnitude, format.max).to(x.dtype)
         invalid = isnan(x)
         if not self.saturate:
             overflows = ~inside & self._rounds_outward(x, rounding)
@@ -107,6 +122,20 @@ class FloatCodes:
             whole = abs(ROUNDINGS[rounding](steps, noise))
         whole = minimum(whole, 2 << mantissa_bits)
         return (binade << mantissa_bits) + whole.to(INT32), whole * step
+
+    def _nearest_magnitude(self, x: Lanes) -> tuple[Lanes, Lanes]:
+        """The saturated code and value in fewer instructions.
+
+        Adding a power of two whose last place is the format's step rounds into the low bits.
+        """
+        dropped = 23 - self.format.mantissa_bits
+        lowest = 128 - self.format.bias << 23
+        magnitude = minimum(abs(x), self.format.max)
+        exponent = maximum(magnitude.view(INT32) & 0x7F800000, lowest)
+        power = (exponent + (dropped << 23)).view(FLOAT32)
+        total = magnitude + power
+        steps = total.view(INT32) - power.view(INT32)
+        return steps + (exponent >> dropped) - (lowest >> dropped), total - power
 
     @staticmethod
     def _rounds_outward(x: Lanes, rounding: str) -> Lanes:
