@@ -116,10 +116,14 @@ def _stage(
 
 
 def _bind(job: Job, layout: Plan, totals: tuple[np.ndarray, ...], lookahead: int | None) -> Stage:
-    operands = (layout.geometry, (stores_for(job.outputs), lookahead), *job, totals)
     length, block = layout.row[:2]
     fills_vectors = block < WIDTH and length >= block * WIDTH and not isinstance(job.step, Tally)
-    if block == 1 < length or fills_vectors:
+    is_across = block == 1 < length or fills_vectors
+    if is_across and lookahead is None:
+        # With params streaming in beside the input, the hardware's own prefetching falls behind.
+        lookahead = 2 * READ_AHEAD
+    operands = (layout.geometry, (stores_for(job.outputs), lookahead), *job, totals)
+    if is_across:
         return bind(across_blocks, *operands, Short(block))
     return bind(along_blocks, *operands)
 
