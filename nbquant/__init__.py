@@ -1,5 +1,6 @@
 """Fast, bit-exact quantization kernels for NumPy and GPU arrays."""
 
+from nbquant import _submodules
 from nbquant._apply import (
     apply_mask,
     dequantize,
@@ -50,6 +51,7 @@ from nbquant._scheme import (
 )
 
 __version__ = "0.1.0"
+__getattr__ = _submodules.on_demand(__name__, "checkpoint", "compat", "jax", "nn", "torch")
 
 __all__ = [
     "LAYOUTS",

@@ -55,6 +55,9 @@ def take_typed(name: str, value: Any, dtypes: Collection[np.dtype]) -> tuple[Dev
         return device, array.astype(array.dtype.newbyteorder("="))
     if INT64 in dtypes and array.dtype.name in ("int2", "uint2", "int4", "uint4"):
         return device, array.astype(np.int8)
+    is_list = isinstance(value, list | tuple) and array.dtype == INT64
+    if is_list and UINT8 in dtypes and (array == array.astype(UINT8)).all():
+        return device, array.astype(UINT8)
     found = type(value).__name__ if array.dtype.kind in "OUS" else array.dtype
     allowed = ", ".join(dtype.name for dtype in dtypes)
     raise TypeError(f"{name} must be an array of {allowed}, not {found}")

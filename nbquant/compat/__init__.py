@@ -1,1 +1,5 @@
-"""Other libraries' operators, with their arguments and bits. Import the submodule you need."""
+"""Other libraries' operators, with their arguments and bits."""
+
+from nbquant import _submodules
+
+__getattr__ = _submodules.on_demand(__name__, "caffe2", "deepspeed", "onnx", "pytorch")

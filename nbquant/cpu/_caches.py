@@ -1,5 +1,6 @@
 """Hints to the memory system. None of them changes a result."""
 
+import ctypes
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,4 +78,5 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     if size < _ALIGNED_BYTES:
         return np.empty(shape, dtype)
     memory = np.empty(size + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # quicker than `.ctypes`
+    return np.ndarray(shape, dtype, memory, -address % CACHE_LINE)

@@ -41,6 +41,7 @@ def test_pack_takes_lists_strided_arrays_and_narrow_dtypes():
     assert nq.pack([1, 2, 15], 4).tolist() == [0x21, 0x0F]
     assert nq.pack(np.array([1, -2], ml_dtypes.int4), 4).tolist() == [0xE1]
     assert nq.pack(np.array([0.5, -6], ml_dtypes.float4_e2m1fn), 4).tolist() == [0xF1]
+    assert nq.unpack([0x21, 0xFF], 4, 3).tolist() == [1, 2, 15]
     assert nq.pack([True, False, True], 1).tolist() == [0b101]
     codes = random_codes((6, 10), 4, signed=False)
     np.testing.assert_array_equal(nq.pack(codes.T[::-1], 4), numpy_pack(codes.T[::-1], 4))
@@ -80,5 +81,7 @@ def test_bad_arguments():
         nq.pack(1, 4)
     with pytest.raises(TypeError, match="not float32"):
         nq.pack(np.ones(2, np.float32), 4)
+    with pytest.raises(TypeError, match="data must be an array of uint8"):
+        nq.unpack([256], 4, 2)
     with pytest.raises(ValueError, match="must have 3 bytes a row for count=5 and bits=4, not 2"):
         nq.unpack(np.zeros(2, np.uint8), 4, 5)

@@ -134,6 +134,15 @@ def flushing_caller():
     assert not (x[2:3] * 1).view(np.uint32).any(), "the caller's mode was not restored"
 
 
+def submodules_on_demand():
+    import nbquant as nq
+
+    assert not {"nbquant.nn", "nbquant.compat"} & sys.modules.keys()
+    assert nq.nn is sys.modules["nbquant.nn"]
+    assert nq.compat.caffe2 is sys.modules["nbquant.compat.caffe2"]
+    assert not hasattr(nq, "tensorflow")
+
+
 def digest_of_results():
     import hashlib
 

@@ -36,3 +36,7 @@ def test_results_and_sums_are_the_same_on_any_number_of_threads():
 
 def test_importing_and_calling_change_nothing_in_the_process(tmp_path):
     run(scenarios.side_effects, NUMBA_CACHE_DIR=tmp_path, NUMBA_THREADING_LAYER="workqueue")
+
+
+def test_submodules_are_imported_when_first_named():
+    run(scenarios.submodules_on_demand)
