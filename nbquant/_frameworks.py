@@ -5,7 +5,6 @@ No library is imported here: whoever holds one of its arrays has imported it.
 
 import functools
 import importlib
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from nbquant._blocks import Shape
 from nbquant._device import Array, Device
 from nbquant._dtypes import UINT8, unsigned
 from nbquant._recycling import recycled_empty
+from nbquant.cpu._caches import aligned_empty
 from nbquant.cpu._device import HOST, CpuDevice
 
 
@@ -155,16 +155,13 @@ class Jax(Library):
 class _JaxHost(CpuDevice):
     """`place` is the JAX device that results are committed to, or None."""
 
-    #: JAX copies memory that is aligned any less.
-    _ALIGNMENT = 64
-
     def __init__(self, place: Any) -> None:
         super().__init__()
         self._place = place
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        memory = np.empty(math.prod(shape) * dtype.itemsize + self._ALIGNMENT, UINT8)
-        return np.ndarray(shape, dtype, memory, -self.address(memory) % self._ALIGNMENT)
+        # JAX copies memory that does not start on a cache line.
+        return aligned_empty(shape, dtype, smallest=0)
 
     def export(self, array: np.ndarray) -> Any:
         jax = sys.modules["jax"]

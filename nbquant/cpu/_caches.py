@@ -72,10 +72,10 @@ def through_memory(vector: Lanes) -> Iterator[Lanes]:
         yield Lanes(value, vector.dtype)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    """Like `np.empty`, but a large array starts on a cache line, so no vector straddles two."""
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype, smallest: int = _ALIGNED_BYTES) -> Any:
+    """Like `np.empty`, but from `smallest` bytes up on a cache line, so no vector straddles two."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _ALIGNED_BYTES:
+    if size < smallest:
         return np.empty(shape, dtype)
     memory = np.empty(size + CACHE_LINE, np.uint8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # quicker than `.ctypes`

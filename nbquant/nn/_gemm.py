@@ -16,6 +16,7 @@ import numpy as np
 from nbquant._blocks import Shape
 from nbquant._dtypes import INT32, INT64, UINT8
 from nbquant._lanes import Buffer, Lanes, constant, scratch, traced
+from nbquant.cpu._caches import CACHE_LINE, aligned_empty
 from nbquant.cpu._compiler import Flat, bind, helper
 from nbquant.cpu._launch import launch, thread_limit
 from nbquant.nn import _tiles
@@ -25,7 +26,6 @@ from nbquant.nn._subroutine import never_inline, subroutine
 from nbquant.nn._tiles import DenseTile, DepthwiseTile, Tile
 from nbquant.nn._window import Window
 
-_CACHE_LINE = 64
 #: The size of a block of gathered rows. A dense tile is reused by every panel from the second-level
 #: cache; a depthwise one has too little arithmetic for that, and must stay in the first.
 _BLOCK_BYTES = {DenseTile: 1 << 17, DepthwiseTile: 1 << 14}
@@ -59,7 +59,7 @@ class Panels:
         # The weights that share a lane move together.
         lanes = padded.view(f"i{depth * stored.itemsize}")
         lanes = lanes.reshape(groups * self.per_group, width, self.steps)
-        self.data = _aligned_empty(padded.size, stored)
+        self.data = aligned_empty((padded.size,), stored, smallest=0)
         np.copyto(self._lanes(), lanes.transpose(0, 2, 1))
 
     def _lanes(self) -> np.ndarray:
@@ -112,13 +112,13 @@ def _plan(
     row_parts, panel_parts = _split(tiles, groups * per_group, threads)
     # The number of channels that a row holds for each tap.
     depth = columns if depthwise else length // taps
-    row_bytes = _round_up(taps * depth * patch_dtype.itemsize + CHUNK, _CACHE_LINE)
+    row_bytes = _round_up(taps * depth * patch_dtype.itemsize + CHUNK, CACHE_LINE)
     own_tiles = math.ceil(tiles / row_parts)
     most_rows = min(_BLOCK_BYTES[type(tile)] / row_bytes, _BLOCK_ROWS)
     blocks = math.ceil(own_tiles * tile.rows / most_rows)
     block, pitch = math.ceil(own_tiles / blocks) * tile.rows, row_bytes // patch_dtype.itemsize
     # There is room to align the block, and for a depthwise tile to read past the last channel.
-    share, tasks = block * pitch + 2 * _CACHE_LINE, row_parts * panel_parts
+    share, tasks = block * pitch + 2 * CACHE_LINE, row_parts * panel_parts
     # How far a row's activations move with each column, and with each step.
     moves = (1, depth) if depthwise else (0, tile.depth)
     split = (pixels, row_parts, panel_parts, block, share, pitch)
@@ -142,11 +142,6 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _aligned_empty(size: int, dtype: np.dtype) -> np.ndarray:
-    memory = np.empty(size + _CACHE_LINE, dtype)
-    return memory[-memory.ctypes.data % _CACHE_LINE // dtype.itemsize :][:size]
-
-
 def _multiply(
     task: int,
     plan: Any,
@@ -161,7 +156,7 @@ def _multiply(
     pixels, row_parts, panel_parts, block, share, pitch = split
     groups, columns, depth, per_group, steps, column_move, step_move = sizes
     # Aligning here is cheaper than asking NumPy for the address.
-    skipped = -np.int64(memory.ctypes.data) % _CACHE_LINE // memory.itemsize
+    skipped = -np.int64(memory.ctypes.data) % CACHE_LINE // memory.itemsize
     patches = memory[task * share + skipped : (task + 1) * share]
     tile_rows, tile_columns = _sizes(tile)
     first_tile, last_tile = _part(-(-pixels // tile_rows), task // panel_parts, row_parts)
