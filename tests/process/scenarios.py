@@ -199,7 +199,7 @@ def count_compilations():
 def print_a_code():
     import nbquant as nq
 
-    print(nq.quantize(np.float32([2.75]), nq.QParams("int8", 1))[0])
+    print(nq.quantize(np.float32([2.75]), nq.QParams("int8", 1, rounding="ceil"))[0])
 
 
 def write_beyond_an_output():

@@ -50,7 +50,7 @@ def test_an_edit_to_any_source_file_takes_effect(cache, package):
     options = {"package": package.parent, "NUMBA_CACHE_DIR": cache}
     assert run(print_a_code, **options) == "3"
     with (package / "_arithmetic" / "rounding.py").open("a") as source:
-        source.write('\nROUNDINGS["nearest_even"] = ROUNDINGS["floor"]\n')
+        source.write('\nROUNDINGS["ceil"] = ROUNDINGS["floor"]\n')
     assert run(print_a_code, **options) == "2"
 
 
