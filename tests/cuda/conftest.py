@@ -1,13 +1,11 @@
 import pytest
 
-#: The modules for each `--device`. A plain run collects none, and needs no numba-cuda.
-_ON_A_GPU = {"test_traversals.py", "test_on_a_gpu.py"}
-
 
 def pytest_ignore_collect(collection_path, config):
-    name, device = collection_path.name, config.getoption("device")
-    wanted = {"ptx": name != "test_on_a_gpu.py", "cuda": name in _ON_A_GPU}
-    return True if name.startswith("test_") and not wanted.get(device) else None
+    """A plain run collects nothing here, and needs no numba-cuda."""
+    name, needs_gpu = collection_path.name, collection_path.parent.name == "hardware"
+    wanted = {"ptx": not needs_gpu, "cuda": needs_gpu or name == "test_traversals.py"}
+    return True if name.startswith("test_") and not wanted.get(config.getoption("device")) else None
 
 
 @pytest.fixture(autouse=True)
