@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import njit, prange, types
 from numba.core import cgutils
@@ -23,6 +24,9 @@ from nbquant.cpu._target import ieee_mode
 #: With fewer values than this to visit, waking the threads costs more than they save.
 PARALLEL_WORK = 1 << 16
 
+_SHARES_HELPED = 4
+#: Counters lie this many bytes apart, so that no two are fetched together.
+_COUNTER_SPACING = 128
 _FORKED_WITHOUT_EXEC = 0x40
 #: In place of a kernel's address, it ends a frame.
 _END = [0]
@@ -38,12 +42,12 @@ def launch(tasks: int, work: int, *stages: Stage) -> None:
     if tasks > 1 and _threads_would_help(work) and _POOL.acquire(blocking=False):
         try:
             run, start = _runner(True), time.perf_counter()
-            failures = run(frame, tasks)
+            failures = run(frame, tasks, min(tasks, thread_limit()))
             _CONTENTION.record(work, time.perf_counter() - start)
         finally:
             _POOL.release()
     else:
-        failures = _runner(False)(frame, tasks)
+        failures = _runner(False)(frame, tasks, 1)
     if failures:
         raise RuntimeError("an nbquant kernel failed, which is a bug: its error is printed above")
 
@@ -97,14 +101,21 @@ def _start_threads() -> None:
     multiprocessing.set_start_method(start_method, force=True)
 
 
-def _run_tasks(frame: Any, tasks: int) -> int:
-    first_stage = _address(frame)
+def _run_tasks(frame: Any, tasks: int, shares: int) -> int:
+    """Each thread works through its share of the tasks, then helps with the next few shares."""
+    first_stage, counters = _address(frame), _zeroed_counters(shares)
     failures = 0
-    for task in prange(tasks):
-        stage = first_stage
-        while stage != 0 and _kernel_at(stage) != 0:
-            stage = _run_stage(_kernel_at(stage), stage, task)
-        failures += stage == 0
+    for thread in prange(shares):
+        for helped in range(min(shares, _SHARES_HELPED)):
+            share = (np.int64(thread) + helped) % shares
+            first, stop = tasks * share // shares, tasks * (share + 1) // shares
+            task = first + _count_up(counters, share)
+            while task < stop:
+                stage = first_stage
+                while stage != 0 and _kernel_at(stage) != 0:
+                    stage = _run_stage(_kernel_at(stage), stage, task)
+                failures += stage == 0
+                task = first + _count_up(counters, share)
     return failures
 
 
@@ -117,7 +128,7 @@ def _runner(parallel: bool) -> Any:
     function.__qualname__ = cache.symbol
     dispatcher = njit(nogil=True, parallel=parallel, no_cfunc_wrapper=True)(function)
     dispatcher._cache = cache
-    return dispatcher.compile((_FrameType(), types.int64))
+    return dispatcher.compile((_FrameType(), types.int64, types.int64))
 
 
 class _FrameType(types.Opaque):
@@ -159,6 +170,32 @@ def _unbox_frame(frame_type: Any, items: Any, unboxing: Any) -> Any:
 @intrinsic
 def _address(typing_context: Any, frame: Any) -> Any:
     return types.int64(frame), lambda _, builder, __, values: builder.ptrtoint(values[0], WORD)
+
+
+@intrinsic
+def _zeroed_counters(typing_context: Any, count: Any) -> Any:
+    """Their address, on the stack."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        size = builder.mul(values[0], WORD(_COUNTER_SPACING))
+        memory = builder.alloca(ir.IntType(8), size)
+        memory.align = 8
+        cgutils.memset(builder, memory, size, 0)
+        return builder.ptrtoint(memory, WORD)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def _count_up(typing_context: Any, counters: Any, which: Any) -> Any:
+    """Adds one to a counter atomically, and returns what it held."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.add(values[0], builder.mul(values[1], WORD(_COUNTER_SPACING)))
+        counter = builder.inttoptr(address, WORD.as_pointer())
+        return builder.atomic_rmw("add", counter, WORD(1), "monotonic")
+
+    return types.int64(types.int64, types.int64), generate
 
 
 @intrinsic
