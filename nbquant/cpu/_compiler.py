@@ -28,7 +28,7 @@ from numba.extending import intrinsic
 
 from nbquant import _disk_cache
 from nbquant._float_mode import with_subnormals
-from nbquant._lanes import Static, StaticType, element_type
+from nbquant._lanes import Static, StaticType, current_emitter, element_type, traced
 from nbquant._lanes.tracing import make_array
 from nbquant.cpu._target import FEATURES
 
@@ -42,14 +42,30 @@ WORD = ir.IntType(64)
 
 # Kernels never allocate, so they need no reference counting.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
+_INNER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 @functools.cache
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles a function that kernels call, for loops that several of them share."""
-    return njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)(
-        function
-    )
+    return njit(forceinline=True, **_INNER_OPTIONS)(function)
+
+
+def subroutine(function: Callable[..., None]) -> Callable[..., None]:
+    """Like `helper`, for a function that calls `never_inline`."""
+    return njit(forceinline=False, **_INNER_OPTIONS)(function)
+
+
+@traced
+def never_inline() -> None:
+    """Gives the calling function the registers to itself.
+
+    Inlined, other loops' constants stay in registers throughout and push its sums to memory.
+    """
+    attributes = current_emitter().builder.function.attributes
+    attributes.add("noinline")
+    # These loops are vectors already. Unrolling them only lengthens the first call.
+    attributes.add("optsize")
 
 
 class Flat:

@@ -14,23 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbquant._blocks import Shape
-from nbquant._dtypes import INT32, INT64, UINT8
-from nbquant._lanes import Buffer, Lanes, constant, scratch, traced
+from nbquant._dtypes import INT32
+from nbquant._lanes import Buffer, Lanes, scratch, traced
 from nbquant.cpu._caches import CACHE_LINE, aligned_empty
-from nbquant.cpu._compiler import Flat, bind, helper
+from nbquant.cpu._compiler import Flat, bind, never_inline, subroutine
 from nbquant.cpu._launch import launch, thread_limit
-from nbquant.nn import _tiles
+from nbquant.nn import _depthwise, _sums, _tiles
 from nbquant.nn._output import OutputStage
 from nbquant.nn._patches import CHUNK, gather, sum_rows
-from nbquant.nn._subroutine import never_inline, subroutine
 from nbquant.nn._tiles import DenseTile, DepthwiseTile, Tile
 from nbquant.nn._window import Window
 
-#: The size of a block of gathered rows. A dense tile is reused by every panel from the second-level
-#: cache; a depthwise one has too little arithmetic for that, and must stay in the first.
-_BLOCK_BYTES = {DenseTile: 1 << 17, DepthwiseTile: 1 << 14}
-#: The most rows in a block, whose sums stay in the first-level cache.
-_BLOCK_ROWS = 16 * Tile.rows
+#: The size of a block of gathered rows, which every panel reuses from the second-level cache.
+_BLOCK_BYTES = 1 << 17
 
 
 class Panels:
@@ -45,11 +41,12 @@ class Panels:
         path = _tiles.fastest_path()
         if depthwise:
             self.tile: Tile = DepthwiseTile(path, 2)
-            self.patch_dtype = matrices.dtype if matrices.dtype.kind == "f" else UINT8
             stored = matrices.dtype
         else:
             wide, narrow = DenseTile(path, path.vectors), DenseTile(path, 2)
-            wasteful = _round_up(columns, narrow.columns) < 0.8 * _round_up(columns, wide.columns)
+            wasteful = _sums.round_up(columns, narrow.columns) < 0.8 * _sums.round_up(
+                columns, wide.columns
+            )
             self.tile = narrow if wasteful else wide
             self.patch_dtype, stored = path.operands
         width, depth = self.tile.columns, self.tile.depth
@@ -87,6 +84,9 @@ class Panels:
         """
         if not out.size:
             return
+        if self.depthwise:
+            operands = (self.tile, self.data, self.shape[1], image, window, stage, out)
+            return _depthwise.convolve(*operands, thread_limit())
         plan = _plan(self.tile, self.shape, self.patch_dtype, window, out.size, thread_limit())
         patches = np.empty(plan.patch_size, self.patch_dtype)
         arrays = (image, self.data, patches, weight_zero, stage, out)
@@ -108,22 +108,20 @@ def _plan(
     groups, columns, length = shape
     per_group, steps = tile.counts(columns, length)
     pixels, taps = outputs // (groups * columns), window.rows.taps * window.columns.taps
-    tiles, depthwise = math.ceil(pixels / tile.rows), isinstance(tile, DepthwiseTile)
+    tiles = math.ceil(pixels / tile.rows)
     row_parts, panel_parts = _split(tiles, groups * per_group, threads)
     # The number of channels that a row holds for each tap.
-    depth = columns if depthwise else length // taps
-    row_bytes = _round_up(taps * depth * patch_dtype.itemsize + CHUNK, CACHE_LINE)
+    depth = length // taps
+    row_bytes = _sums.round_up(taps * depth * patch_dtype.itemsize + CHUNK, CACHE_LINE)
     own_tiles = math.ceil(tiles / row_parts)
-    most_rows = min(_BLOCK_BYTES[type(tile)] / row_bytes, _BLOCK_ROWS)
+    most_rows = min(_BLOCK_BYTES / row_bytes, _sums.MOST_ROWS)
     blocks = math.ceil(own_tiles * tile.rows / most_rows)
     block, pitch = math.ceil(own_tiles / blocks) * tile.rows, row_bytes // patch_dtype.itemsize
-    # There is room to align the block, and for a depthwise tile to read past the last channel.
-    share, tasks = block * pitch + 2 * CACHE_LINE, row_parts * panel_parts
-    # How far a row's activations move with each column, and with each step.
-    moves = (1, depth) if depthwise else (0, tile.depth)
+    # There is room to align the block.
+    share, tasks = block * pitch + CACHE_LINE, row_parts * panel_parts
     split = (pixels, row_parts, panel_parts, block, share, pitch)
-    operands = Flat((tile, window, split, (groups, columns, depth, per_group, steps, *moves)))
-    work = outputs * (1 + length // (4 if depthwise else 64))
+    operands = Flat((tile, window, split, (groups, columns, depth, per_group, steps, tile.depth)))
+    work = outputs * (1 + length // 64)
     return _Plan(tasks, work, tasks * share, operands)
 
 
@@ -138,10 +136,6 @@ def _split(tiles: int, panels: int, threads: int) -> tuple[int, int]:
     return min(((parts, min(threads // parts, panels)) for parts in choices), key=cost)
 
 
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
 def _multiply(
     task: int,
     plan: Any,
@@ -154,16 +148,14 @@ def _multiply(
 ) -> None:
     tile, window, split, sizes = plan
     pixels, row_parts, panel_parts, block, share, pitch = split
-    groups, columns, depth, per_group, steps, column_move, step_move = sizes
-    # Aligning here is cheaper than asking NumPy for the address.
-    skipped = -np.int64(memory.ctypes.data) % CACHE_LINE // memory.itemsize
-    patches = memory[task * share + skipped : (task + 1) * share]
-    tile_rows, tile_columns = _sizes(tile)
-    first_tile, last_tile = _part(-(-pixels // tile_rows), task // panel_parts, row_parts)
-    first_panel, last_panel = _part(groups * per_group, task % panel_parts, panel_parts)
+    groups, columns, depth, per_group, steps, step_move = sizes
+    patches = memory[task * share + _sums.first_aligned(memory) : (task + 1) * share]
+    tile_rows, tile_columns = _sums.sizes(tile)
+    first_tile, last_tile = _sums.part(-(-pixels // tile_rows), task // panel_parts, row_parts)
+    first_panel, last_panel = _sums.part(groups * per_group, task % panel_parts, panel_parts)
     stop = min(last_tile * tile_rows, pixels)
     length = window[0][1] * window[1][1] * depth
-    sums, row_sums = _staging(tile, panels)
+    sums, row_sums = _sums.staging(tile, panels), _row_sums()
     for start in range(first_tile * tile_rows, stop, block):
         count = min(block, stop - start)
         for panel in range(first_panel, last_panel):
@@ -173,18 +165,13 @@ def _multiply(
                 gather(image, window, channels, start, count, patches, pitch)
                 if weight_zero is not None:
                     sum_rows(patches, pitch, length, count, row_sums)
-            reads = (column * column_move, step_move, pitch, count)
+            reads = (step_move, pitch, count)
             _sum_tiles(tile, patches, reads, panels, panel * steps, steps, sums)
             channel, width = group * columns + column, min(tile_columns, columns - column)
             if weight_zero is not None:
                 for row in range(count):
                     _subtract(tile, sums, row, weight_zero, channel, row_sums[row])
-            _finish(tile, sums, (count, width), stage, channel, out, start, groups * columns)
-
-
-@helper
-def _part(total: int, part: int, parts: int) -> tuple[int, int]:
-    return total * part // parts, total * (part + 1) // parts
+            _sums.finish(tile, sums, (count, width), stage, channel, out, start, groups * columns)
 
 
 @subroutine
@@ -193,63 +180,14 @@ def _sum_tiles(
 ) -> None:
     """Multiplies a block of rows by one panel."""
     never_inline()
-    origin, step_move, pitch, count = reads
-    tile_rows, tile_columns = _sizes(tile)
+    step_move, pitch, count = reads
+    tile_rows, tile_columns = _sums.sizes(tile)
     for row in range(0, count, tile_rows):
-        totals, read = _zeros(tile, panels), origin + row * pitch
+        totals, read = _sums.zeros(tile, panels), row * pitch
         for step in range(first_step, first_step + steps):
-            totals = _advance(tile, totals, patches, read, pitch, panels, step)
+            totals = _sums.advance(tile, totals, patches, read, pitch, panels, step)
             read += step_move
-        _spill(totals, sums, row * tile_columns)
-
-
-@subroutine
-def _finish(
-    tile: Any, sums: Any, size: Any, stage: Any, channel: int, out: Any, pixel: int, pitch: int
-) -> None:
-    """Takes a block of sums through the output stage."""
-    never_inline()
-    count, width = size
-    params = _load_params(tile, stage[1], channel)
-    for row in range(count):
-        result, at = _apply(tile, stage, params, sums, row), (pixel + row) * pitch + channel
-        if width == _sizes(tile)[1]:
-            _store(out, at, result, None)
-        else:
-            _store(out, at, result, width)
-
-
-def _sum_dtype(panels: Buffer) -> np.dtype:
-    return panels.dtype if panels.dtype.kind == "f" else INT32
-
-
-@traced
-def _sizes(tile: Tile) -> tuple[Lanes, Lanes]:
-    return constant(tile.rows, INT64), constant(tile.columns, INT64)
-
-
-@traced
-def _staging(tile: Tile, panels: Buffer) -> tuple[Buffer, Buffer]:
-    return scratch(_sum_dtype(panels), _BLOCK_ROWS * tile.columns), scratch(INT32, _BLOCK_ROWS)
-
-
-@traced
-def _zeros(tile: Tile, panels: Buffer) -> tuple[Lanes, ...]:
-    return (constant([0] * tile.path.width, _sum_dtype(panels)),) * (tile.rows * tile.vectors)
-
-
-@traced
-def _advance(
-    tile: Tile, sums: Any, patches: Buffer, read: Lanes, pitch: Lanes, panels: Buffer, step: Lanes
-) -> tuple[Lanes, ...]:
-    reads = [read + row * pitch for row in range(tile.rows)]
-    return tile.advance(sums, patches, reads, panels, step)
-
-
-@traced
-def _spill(totals: Any, sums: Buffer, at: Lanes) -> None:
-    for position, vector in enumerate(totals):
-        sums.store(at + position * vector.width, vector)
+        _sums.spill(totals, sums, row * tile_columns)
 
 
 @traced
@@ -261,16 +199,5 @@ def _subtract(
 
 
 @traced
-def _load_params(tile: Tile, arrays: Any, channel: Lanes) -> tuple[Lanes, ...]:
-    return tuple(array.load(channel, tile.columns) for array in arrays)
-
-
-@traced
-def _apply(tile: Tile, stage: Any, params: Any, sums: Buffer, row: Lanes) -> Lanes:
-    formula, _, limits = stage
-    return formula.apply(sums.load(row * tile.columns, tile.columns), *params, *limits)
-
-
-@traced
-def _store(out: Buffer, at: Lanes, result: Lanes, count: Any) -> None:
-    out.store(at, result, count)
+def _row_sums() -> Buffer:
+    return scratch(INT32, _sums.MOST_ROWS)

@@ -1,12 +1,11 @@
-"""Copies what the window covers at each output pixel into a row of a matrix."""
+"""Copies what the window covers at each output pixel into a row of a matrix, or into lines."""
 
 from typing import Any
 
 from nbquant._dtypes import INT64
 from nbquant._lanes import Buffer, Lanes, constant, traced
-from nbquant.cpu._compiler import helper
+from nbquant.cpu._compiler import helper, never_inline, subroutine
 from nbquant.cpu._target import WIDTH
-from nbquant.nn._subroutine import never_inline, subroutine
 
 #: Runs are copied in whole chunks of this many bytes, so a write may pass a row's end by one.
 CHUNK = 4 * WIDTH
@@ -56,6 +55,27 @@ def gather(
             column, row = 0, row + 1
             if row == rows:
                 row, batch = 0, batch + 1
+
+
+@subroutine
+def copy_line(image: Any, source: Any, taken: Any, line: Any, write: int) -> None:
+    """Copies evenly spaced pixels of one row of `image`, and pads for those that are outside it.
+
+    `source` is the row's first pixel, its width (0 if it is all padding), and the channels.
+    `taken` is the first column, the number of pixels, and their spacing.
+    """
+    never_inline()
+    x, flip, fill = image
+    (origin, width, channels), (column, pixels, step) = source, taken
+    first = min(max(-(column // step), 0), pixels)
+    stop = min(max(-((column - width) // step), first), pixels)
+    run, length = (1, (stop - first) * channels) if step == 1 else (stop - first, channels)
+    read = (origin + column + first * step) * channels
+    _pad(line, write, 0, 1, first * channels, fill)
+    for pixel in range(run):
+        target, start = write + (first + pixel) * channels, read + pixel * step * channels
+        _copy(line, target, 0, 1, length, x, start, 0, flip)
+    _pad(line, write + stop * channels, 0, 1, (pixels - stop) * channels, fill)
 
 
 @helper

@@ -54,6 +54,23 @@ def test_convolution_however_it_is_cut_up(every_split, every_piece_size, rng, de
         check_random_convolution(rng, depthwise)
 
 
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        ((5, 230), {"padding": 1}),
+        ((9, 200), {"stride": 2, "dilation": 2}),
+        ((12, 90), {"stride": (1, 7)}),
+        ((40, 45), {"dilation": 19, "padding": 19}),
+    ],
+    ids=["several strips", "ring turned by a dilated stride", "wide stride", "wide dilation"],
+)
+def test_depthwise_lines(every_split, rng, size, options):
+    x = random_quantized(rng, (2, 37, *size), "int8")
+    w = random_quantized(rng, (37, 1, 3, 3), "int8", axis=0)
+    expected = oracle.conv2d(centered(x), centered(w), groups=37, **options)
+    assert_array_equal(nn.QConv2d(w, groups=37, **options).accumulate(x), expected)
+
+
 def test_pairs_of_large_products_do_not_saturate(every_path):
     x = filled((1, 2, 1, 1), 255, "uint8")
     assert nn.QConv2d(filled((1, 2, 1, 1), 127, "int8")).accumulate(x).item() == 64770
