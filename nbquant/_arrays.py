@@ -155,6 +155,12 @@ class Source:
             library.wrote(out)
         return out
 
+    def empty_per_block(self, dtype: np.dtype, grid: Grid) -> Array:
+        """An array in a scale's shape, whose memory has the blocks in their own order."""
+        if self.order is None:
+            return self.device.allocate(grid.scale_shape, dtype)
+        return self.per_block(self.device.allocate((grid.blocks,), dtype), grid)
+
     def per_block(self, flat: Array, grid: Grid, *each: int) -> Array:
         """A value (or `each` values) for each block in memory order, viewed in a scale's shape."""
         if self.order is not None:

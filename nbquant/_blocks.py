@@ -114,3 +114,8 @@ def _merged(outer: Axis, inner: Axis) -> Axis | None:
     else:
         return None
     return inner._replace(length=outer.length * inner.length, block=block)
+
+
+def last_index(axes: tuple[Axis, ...]) -> int:
+    """The largest C-order index of any element, or 0 if nobody needs indices."""
+    return sum((axis.length - 1) * axis.index_stride for axis in axes)

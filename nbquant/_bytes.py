@@ -130,10 +130,17 @@ def embedding_bag(
     if source.array.ndim != 2:
         raise ValueError(f"data must be a table with two axes, not shape {source.array.shape}")
     width = _decoded_width(layout, source.array.shape[1], count)
-    bags = _checked_bags(source, indices, offsets, weights, mean)
+    bags, device, table = (
+        _bags(source, indices, offsets, weights, mean),
+        source.device,
+        source.array,
+    )
     y = source.result(FLOAT32, out, (bags.offsets.size, width))
-    if y.size:
-        source.device.embedding_bag(codec, source.array, bags, y, *_blocks_of_row(codec, width))
+    # The kernel checks as it goes, which is too late for `out`.
+    if out is not None or not (y.size and table.size):
+        _check_bags(device, bags, table.shape[0])
+    if y.size and not device.embedding_bag(codec, table, bags, y, *_blocks_of_row(codec, width)):
+        _check_bags(device, bags, table.shape[0])
     return source.deliver(y, out)
 
 
@@ -205,8 +212,7 @@ def _refuse_block(layout: str, values: np.ndarray, row: tuple[Any, ...], column:
     )
 
 
-def _checked_bags(table: Source, indices: Any, offsets: Any, weights: Any, mean: bool) -> Bags:
-    device = table.device
+def _bags(table: Source, indices: Any, offsets: Any, weights: Any, mean: bool) -> Bags:
     indices = table.vector("indices", indices, INTEGERS)
     offsets = table.vector("offsets", offsets, INTEGERS)
     if weights is not None:
@@ -215,7 +221,12 @@ def _checked_bags(table: Source, indices: Any, offsets: Any, weights: Any, mean:
             raise ValueError(
                 f"weights must have {indices.size} values like indices, not {weights.size}"
             )
-    check_codes("indices", device, indices, 0, table.array.shape[0] - 1)
+    return Bags(indices, offsets, weights, mean)
+
+
+def _check_bags(device: Device, bags: Bags, rows: int) -> None:
+    indices, offsets = bags[:2]
+    check_codes("indices", device, indices, 0, rows - 1)
     starts = device.download(offsets).astype(INT64, copy=False)
     bad = starts > indices.size
     bad[1:] |= starts[1:] < starts[:-1]
@@ -226,4 +237,3 @@ def _checked_bags(table: Source, indices: Any, offsets: Any, weights: Any, mean:
             f"offsets must start at 0 and rise to at most {indices.size}, the number of indices, "
             f"not {starts[at]} at index {at}"
         )
-    return Bags(indices, offsets, weights, mean)

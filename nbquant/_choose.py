@@ -27,11 +27,11 @@ def minmax(x: Any, axis: int | None = None, block: Block = None) -> tuple[Any, A
     """
     source = Source("x", x)
     grid = source.grid(Granularity.checked(axis, block))
-    keys = source.device.run(Job(Extremes(source.compute_dtype), (source.array,)), grid)
-    floats = tuple(key.view(source.compute_dtype) for key in keys)
-    source.device.map(Job(KeysToFloats(), keys, floats))
-    lo, hi = (source.deliver(source.per_block(extreme, grid)) for extreme in floats)
-    return lo, hi
+    dtype = source.compute_dtype
+    lo, hi = source.empty_per_block(dtype, grid), source.empty_per_block(dtype, grid)
+    finish = Job(KeysToFloats(), (), (lo, hi))
+    source.device.reduce(Job(Extremes(dtype), (source.array,)), grid, finish)
+    return source.deliver(lo), source.deliver(hi)
 
 
 def choose_qparams(x: Any, scheme: Scheme) -> QParams:
@@ -91,12 +91,14 @@ def _run_dynamic(
 
 
 def _choose(source: Source, scheme: Scheme, grid: Grid) -> Scales:
-    device, inputs = source.device, (source.array,)
-    statistics = device.run(Job(scheme._statistic(source.compute_dtype), inputs), grid)
-    tensor_scale = _tensor_scale(device, scheme, inputs, source.compute_dtype)
+    device, dtype = source.device, source.compute_dtype
+    measure = Job(scheme._statistic(dtype), (source.array,))
+    tensor_scale = _tensor_scale(device, scheme, measure.inputs, dtype)
     if scheme.clip_search:
-        return _search_clipping(source, scheme, grid, statistics, tensor_scale)
-    return _scales_from(device, scheme, statistics, tensor_scale)
+        return _search_clipping(source, scheme, grid, device.run(measure, grid), tensor_scale)
+    scales = _empty_scales(device, scheme, grid.blocks, tensor_scale)
+    device.reduce(measure, grid, Job(scheme._choose, (), _chosen(scales), uniform=(tensor_scale,)))
+    return scales
 
 
 def _search_clipping(

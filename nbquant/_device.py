@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
 
 class Bags(NamedTuple):
-    """The checked arguments of `embedding_bag`. The arrays are dense, with one axis."""
+    """The arguments of `embedding_bag`. The arrays are dense, with one axis."""
 
     indices: Array
     offsets: Array
@@ -50,6 +50,13 @@ class Device(ABC):
     def run(self, job: Job, grid: Grid) -> tuple[Array, ...]:
         """Applies the step to each element, and returns a flat array for each of its totals."""
 
+    def reduce(self, job: Job, grid: Grid, finish: Job) -> None:
+        """Runs the job, then `finish` with each block's totals as its inputs.
+
+        A device overrides this to keep the totals out of memory.
+        """
+        self.run(finish._replace(inputs=self.run(job, grid)), grid_of((grid.blocks,)))
+
     def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
         """Fills `job.per_block` from the job's own input, then runs the job.
 
@@ -57,8 +64,7 @@ class Device(ABC):
         as its param. A device overrides this to read the input from memory only once.
         """
         chosen = tuple(array for array in job.per_block if array is not None)
-        statistics = self.run(Job(statistic, job.inputs), grid)
-        self.run(Job(choose, statistics, chosen, uniform=job.uniform[:1]), grid_of((grid.blocks,)))
+        self.reduce(Job(statistic, job.inputs), grid, Job(choose, (), chosen, (), job.uniform[:1]))
         self.run(job, grid)
 
     def map(self, job: Job) -> None:
@@ -83,8 +89,12 @@ class Device(ABC):
     @abstractmethod
     def embedding_bag(
         self, layout: Layout, data: Array, bags: Bags, y: Array, length: int, blocks_per_row: int
-    ) -> None:
-        """Sums with `layout.accumulate`, in order from 0. A mean multiplies by `1 / count`."""
+    ) -> bool:
+        """Sums with `layout.accumulate`, in order from 0. A mean multiplies by `1 / count`.
+
+        Returns whether every index and offset was valid. Those that are not are never followed.
+        `y` is not empty, and if `data` is, so is every bag.
+        """
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: np.dtype) -> Array:
@@ -109,6 +119,9 @@ class Device(ABC):
     @abstractmethod
     def export(self, array: Array) -> Any:
         """The array as the caller's array type, without a copy."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Returns once the device has done all that it was asked to."""
 
     def for_tracing(self, array: Array) -> Any:
         """The array as something that `torch.compile` can read, if this device has such a thing."""

@@ -1,5 +1,7 @@
 """The dtypes that the package names often."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 
@@ -28,11 +30,13 @@ COMPUTE_DTYPE: dict[np.dtype, np.dtype] = {
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu")
 
 
+@functools.cache
 def unsigned(dtype: np.dtype) -> np.dtype:
     """The unsigned integer dtype of the same size."""
     return np.dtype(f"u{dtype.itemsize}")
 
 
+@functools.cache
 def signed(dtype: np.dtype) -> np.dtype:
     """The signed integer dtype of the same size."""
     return np.dtype(f"i{dtype.itemsize}")

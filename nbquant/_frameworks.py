@@ -25,10 +25,10 @@ class Library:
 
     def take(self, name: str, value: Any) -> tuple[Device, Array]:
         if not hasattr(value, "__dlpack_device__"):
-            return _take_cuda(name, value)
+            return _cuda().take(name, value)
         kind = value.__dlpack_device__()[0]
         if kind in _dlpack.CUDA_TYPES:
-            return _take_cuda(name, value)
+            return _cuda().take(name, value)
         if kind not in _dlpack.HOST_TYPES:
             raise _unsupported(name, _dlpack.DEVICE_NAMES.get(kind, f"DLPack device {int(kind)}"))
         try:
@@ -93,7 +93,7 @@ class Torch(Library):
             value = value.detach().resolve_neg()
         if not value.is_cpu:
             if value.is_cuda and self._torch.version.hip is None:
-                return _take_cuda(name, value.detach())
+                return _cuda().take_tensor(name, value.detach() if value.requires_grad else value)
             raise _unsupported(name, "ROCm" if value.is_cuda else value.device)
         bits, dtype = self._imports.get(value.dtype, (None, None))
         try:
@@ -206,8 +206,9 @@ def is_small_float(dtype: np.dtype) -> bool:
     return dtype.itemsize == 1 and dtype.kind not in "iub" and "float" in dtype.name
 
 
-def _take_cuda(name: str, value: Any) -> tuple[Device, Array]:
-    return importlib.import_module("nbquant.cuda._intake").take(name, value)
+@functools.cache
+def _cuda() -> Any:
+    return importlib.import_module("nbquant.cuda._intake")
 
 
 def _unsupported(name: str, place: object) -> ValueError:

@@ -240,7 +240,10 @@ class QParams:
         scales = self._copies.get(device.name)
         if scales is None:
             arrays = (None if a is None else device.fetch(a, self._home) for a in self._scales)
-            scales = self._copies[device.name] = Scales(*arrays)
+            scales = Scales(*arrays)
+            # The next use may be on another stream, whose owner knows nothing of this copy.
+            device.wait()
+            self._copies[device.name] = scales
         return scales
 
     def _check_fits(self, grid: Grid) -> None:

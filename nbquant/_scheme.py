@@ -183,7 +183,7 @@ class Scheme:
         spacing = math.ldexp(1, exponent - limits.nmant)
         return math.ceil(wanted / spacing) * spacing
 
-    @property
+    @cached_property
     def _choose_tensor_scale(self) -> ChooseTensorScale:
         divisor = reach(self._rule.format) * self._largest_scale
         return ChooseTensorScale(divisor, _SMALLEST_NORMAL / min(self._choose.min_scale, 1))
@@ -192,7 +192,7 @@ class Scheme:
         """The reduction that the choice of scales starts from."""
         if self.mapping != "symmetric":
             return Extremes(dtype)
-        is_mx = self._scale_dtype == E8M0 and self.block is not None
+        is_mx = self.block is not None and self._scale_dtype == E8M0
         return LargestMagnitude(dtype, not is_mx)
 
 

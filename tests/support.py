@@ -113,6 +113,7 @@ def check_rounding(device, x, qp):
     y, mask = nq.fake_quantize(device.put(x), qp, return_mask=True)
     assert_same(device.get(y), oracle.fake_quantize(x, qp))
     assert_same(device.get(mask), inside)
+    assert_same(device.get(nq.fake_quantize(device.put(x), qp)), device.get(y))
     return codes
 
 

@@ -172,6 +172,7 @@ ALL = WITH_PEERS | {
     "gradient mask": lambda x: Operation(nq.gradient_mask, (x, _rows(x)[0])),
     "apply mask": lambda x: Operation(nq.apply_mask, (x, x > 0)),
     "MXFP4 quantize": lambda x: Operation(nq.quantize_dynamic, (x, nq.MXFP4)),
+    "MXFP8 quantize, bfloat16": lambda x: Operation(nq.quantize_dynamic, (x.bfloat16(), nq.MXFP8)),
     "NF4 quantize": lambda x: Operation(nq.quantize_dynamic, (x, nq.NF4)),
     "rowwise8 encode": lambda x: Operation(nq.encode, (x, "rowwise8")),
     "rowwise8 decode": lambda x: Operation(nq.decode, (nq.encode(x, "rowwise8"), "rowwise8")),

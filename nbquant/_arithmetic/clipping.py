@@ -26,7 +26,7 @@ class SquaredError(RuleStep):
             self.rule, site._replace(params=(scale, zero, tensor_scale, key)), x.dtype
         )
         magnitude = maximum(abs(to_float(statistics[0])), abs(to_float(statistics[-1])))
-        error = (equation.value(equation.quantize(x).level) - x) * (2.0**15 / magnitude)
+        error = (equation.round_trip(x) - x) * (2.0**15 / magnitude)
         return (where(isfinite(x), minimum(error * error, 2.0**31), 0.0).to(INT64),)
 
 

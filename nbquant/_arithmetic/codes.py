@@ -13,6 +13,7 @@ from nbquant._lanes import (
     clamp,
     constant,
     copysign,
+    current_emitter,
     isfinite,
     isnan,
     lookup,
@@ -20,6 +21,10 @@ from nbquant._lanes import (
     minimum,
     where,
 )
+from nbquant._lanes.halves import narrowed
+
+#: Adding this to a small float32 rounds it to a whole number.
+_WHOLE_IN_LOW_BITS = 1.5 * 2**23
 
 
 class Rounded(NamedTuple):
@@ -49,18 +54,24 @@ class IntCodes:
         level = clamp(whole, self.format.min, self.format.max)
         # Adding zero turns -0 into +0, which is what the integer code reads back as.
         rounded = Rounded(level.to(self.format.dtype), level + 0.0, level == whole)
-        is_small = exact == FLOAT32 and self.format.bits <= 16
-        if rounding == "nearest_even" and is_small and (offset is None or offset.dtype == INT32):
-            return rounded._replace(code=self._nearest_code(x, offset))
+        if self.rounds_by_adding(x, rounding, offset):
+            offset = constant(0, INT32) if offset is None else offset
+            code = (clamp(x, *self._bounds(offset)) + _WHOLE_IN_LOW_BITS).view(INT32) + offset
+            return rounded._replace(code=code.to(self.format.dtype))
         return rounded
 
-    def _nearest_code(self, x: Lanes, offset: Lanes | None) -> Lanes:
-        """The same code in fewer instructions: adding 1.5 * 2**23 rounds into the low bits."""
-        offset = constant(0, INT32) if offset is None else offset
-        lowest, highest = ((end - offset).to(FLOAT32) for end in (self.format.min, self.format.max))
-        return ((clamp(x, lowest, highest) + 1.5 * 2**23).view(INT32) + offset).to(
-            self.format.dtype
-        )
+    def rounds_by_adding(self, x: Lanes, rounding: str, offset: Lanes | None) -> bool:
+        """Whether a clamp and a sum give the same result, in fewer instructions."""
+        is_small = x.dtype == self.exact_dtype(x.dtype) == FLOAT32 and self.format.bits <= 16
+        return rounding == "nearest_even" and is_small and (offset is None or offset.dtype == INT32)
+
+    def nearest_steps(self, x: Lanes, offset: Lanes | None) -> Lanes:
+        """`level - offset`, except that NaN stays. Needs `rounds_by_adding`."""
+        lowest, highest = self._bounds(constant(0, INT32) if offset is None else offset)
+        return minimum(highest, maximum(lowest, x)) + _WHOLE_IN_LOW_BITS - _WHOLE_IN_LOW_BITS
+
+    def _bounds(self, offset: Lanes) -> list[Lanes]:
+        return [(end - offset).to(FLOAT32) for end in (self.format.min, self.format.max)]
 
     def decode(self, code: Lanes, dtype: np.dtype) -> Lanes:
         return code.to(self.exact_dtype(dtype))
@@ -102,7 +113,12 @@ class FloatCodes:
         if format.specials == "fnuz":
             sign = where(code == 0, 0.0, sign)
         sign_bit = (sign.bits >> (8 * sign.dtype.itemsize - format.bits)).to(INT32) & self.sign_bit
-        return Rounded(code | sign_bit, copysign(level, sign), inside & ~invalid)
+        code |= sign_bit
+        converts = rounding == "nearest_even" and self.saturate and x.dtype == FLOAT32
+        if converts and format.dtype.name in current_emitter().small_floats:
+            converted = narrowed(format.dtype, x, lambda x: code).to(INT32)
+            code = where(invalid, sign_bit | self.nan_code, converted)
+        return Rounded(code, copysign(level, sign), inside & ~invalid)
 
     def _round_magnitude(self, x: Lanes, rounding: str, noise: Any) -> tuple[Lanes, Lanes]:
         """The code and value of `abs(round(x))`, as if the exponent had one more value."""

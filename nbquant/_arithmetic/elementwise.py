@@ -42,9 +42,10 @@ class FakeQuantize(RuleStep):
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes, ...]:
         equation = Equation(self.rule, site, x.dtype)
+        if not self.with_mask:
+            return (equation.round_trip(x),)
         rounded = equation.quantize(x)
-        y = where(isnan(x), x, equation.value(rounded.level))
-        return (y, rounded.inside) if self.with_mask else (y,)
+        return where(isnan(x), x, equation.value(rounded.level)), rounded.inside
 
 
 @static

@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 
 from nbquant import _checks
+from nbquant._arithmetic import division
 from nbquant._arithmetic.codes import FloatCodes, IntCodes, Rounded, codes_of
 from nbquant._arithmetic.rounding import ROUNDINGS, uniform_noise
 from nbquant._arithmetic.step import Site
-from nbquant._formats import Float, Format
-from nbquant._lanes import Lanes, Static, fma, static, trunc
+from nbquant._formats import Codebook, Float, Format
+from nbquant._lanes import Lanes, Static, fma, isnan, static, trunc, where
 
 #: The orders of operations, each of which some runtime uses.
 ARITHMETICS = ("divide", "reciprocal", "reciprocal_fma", "reciprocal_add")
+#: Those that add a whole zero point after rounding.
+_ADDING_AFTERWARDS = ("divide", "reciprocal")
 
 
 @static
@@ -62,7 +65,7 @@ class Equation:
         codes, zero, rounding = self.codes, self.zero, self.rule.rounding
         if isinstance(codes, FloatCodes):
             return codes.round(self._scaled(x, zero), rounding, self.noise, nan_sign=x)
-        adds_afterwards = self.rule.arithmetic in ("divide", "reciprocal")
+        adds_afterwards = self.rule.arithmetic in _ADDING_AFTERWARDS
         if not (isinstance(codes, IntCodes) and adds_afterwards and zero is not None):
             return codes.round(self._scaled(x, zero), rounding, self.noise)
         if zero.dtype.kind != "f":
@@ -70,16 +73,45 @@ class Equation:
         whole = trunc(zero)
         return codes.round(self._scaled(x, zero - whole), rounding, self.noise, whole)
 
+    def round_trip(self, x: Lanes) -> Lanes:
+        """The value of `x`'s code, or NaN for NaN."""
+        codes, zero = self.codes, self.zero
+        adds_afterwards = zero is None or self.rule.arithmetic in _ADDING_AFTERWARDS
+        rounding = self.rule.rounding
+        if (
+            adds_afterwards
+            and isinstance(codes, IntCodes)
+            and codes.rounds_by_adding(x, rounding, zero)
+        ):
+            return codes.nearest_steps(self._scaled(x, None), zero) * self.scale
+        return where(isnan(x), x, self.value(self.quantize(x).level))
+
     def _scaled(self, x: Lanes, addend: Lanes | None) -> Lanes:
         """`x / scale + addend`."""
         arithmetic = self.rule.arithmetic
-        quotient = x / self.scale if arithmetic == "divide" else x * self.reciprocal
+        if arithmetic != "divide":
+            quotient = x * self.reciprocal
+        elif self._ignores_extremes():
+            quotient = division.moderate_quotient(x, self.scale)
+        else:
+            quotient = x / self.scale
         if addend is None:
             return quotient
         # A zero addend becomes -0, the only one that keeps the sign of every quotient.
         addend = -(0.0 - addend.to(self.dtype))
         return (
             fma(x, self.reciprocal, addend) if arithmetic == "reciprocal_fma" else quotient + addend
+        )
+
+    def _ignores_extremes(self) -> bool:
+        """Whether all tiny quotients of one sign give the same result, and all huge ones too."""
+        format, rounding = self.rule.format, self.rule.rounding
+        if not rounding.startswith("nearest") or isinstance(format, Codebook):
+            return False
+        if self.zero is not None and self.zero.dtype.kind == "f":
+            return False
+        return not isinstance(format, Float) or (
+            format.smallest_subnormal > 4 * division.SMALLEST and 4 * format.max < division.LARGEST
         )
 
     def centered(self, level: Lanes) -> Lanes:

@@ -1,6 +1,7 @@
 """The steps that turn a range into a scale and a zero point."""
 
 import math
+from functools import cached_property
 
 import ml_dtypes
 import numpy as np
@@ -47,7 +48,7 @@ class Choose(Step):
     #: A value of `scale_format`.
     min_scale: float
 
-    @property
+    @cached_property
     def zero_dtype(self) -> np.dtype | None:
         if self.mapping == "symmetric" and middle(self.format) == 0:
             return None

@@ -6,6 +6,7 @@ the order of the reduction.
 """
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class Extremes(Step):
     #: Adds a third total: the number of values that are not finite.
     counting: bool = False
 
-    @property
+    @cached_property
     def totals(self) -> tuple[Total, ...]:
         key, infinity = signed(self.dtype), _infinity_key(self.dtype)
         extremes = Total(key, "min", infinity), Total(key, "max", ~infinity)

@@ -1,6 +1,6 @@
 """The few instructions that a target may want to emit in its own way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,12 @@ I32 = ir.IntType(32)
 class Emitter:
     """Emits portable LLVM IR. Operands and results are llvmlite values, scalar or vector."""
 
-    #: Whether `widen_half` and `narrow_half` are instructions on this target.
+    #: Whether this target has instructions for float16.
     converts_half = False
+    #: The 8-bit floats that `narrow` has an instruction for.
+    small_floats: Collection[str] = ()
+    #: Whether a float quotient is one instruction.
+    has_divider = True
     #: The number of 32-bit lanes that `permute` rearranges in one instruction.
     permute_width = 0
 
@@ -28,7 +32,7 @@ class Emitter:
         return self.builder.call(function, operands)
 
     def math(self, name: str, *operands: Any) -> Any:
-        """`rint`, `floor`, `ceil`, `trunc` or `fma`."""
+        """`rint`, `floor`, `ceil`, `trunc`, `fabs` or `fma`."""
         result = operands[0].type
         return self.call(f"llvm.{name}.{mangled(result)}", result, *operands)
 
@@ -49,8 +53,13 @@ class Emitter:
         half = self.builder.bitcast(bits, _like(bits, ir.HalfType()))
         return self.builder.fpext(half, _like(bits, ir.FloatType()))
 
-    def narrow_half(self, x: Any) -> Any:
-        """The bits of the float16 that is nearest to a float32."""
+    def narrow(self, name: str, x: Any, portable: Callable[[], Any]) -> Any:
+        """The bits of the nearest value of a dtype to a float32. `portable` also emits them.
+
+        NaN gives any NaN. The 8-bit floats saturate.
+        """
+        if name != "float16" or not self.converts_half:
+            return portable()
         half = self.builder.fptrunc(x, _like(x, ir.HalfType()))
         return self.builder.bitcast(half, _like(x, ir.IntType(16)))
 

@@ -258,4 +258,5 @@ def isnan(x: Lanes) -> Lanes:
 
 
 def isfinite(x: Lanes) -> Lanes:
-    return abs(x) < np.inf
+    # Unlike `abs`, this need not keep the bits of a NaN, and is free on a GPU.
+    return _math("fabs")(x) < np.inf

@@ -32,8 +32,13 @@ def _word(bits: int) -> tuple[int, int]:
     return codes, codes * bits // 8
 
 
+def _byte_of(at: Lanes, bits: int) -> Lanes:
+    codes, filled = _word(bits)
+    return (at >> codes.bit_length() - 1) * filled
+
+
 def store_bits(data: Buffer, at: Lanes, codes: Lanes, bits: int, count: Lanes | None) -> None:
-    """Writes `codes` as those from `at` on. Both `at` and their width are multiples of 8."""
+    """Writes `codes` as those from `at` on. `at` and their width span whole bytes."""
     if count is not None and bits < 8:
         codes = where(iota(codes.width) < count.to(INT32), codes, 0)
     words = codes.to(UINT8) & (1 << bits) - 1
@@ -42,13 +47,13 @@ def store_bits(data: Buffer, at: Lanes, codes: Lanes, bits: int, count: Lanes | 
         words = words & (1 << used) - 1 | words >> 4 * dtype.itemsize << used
     size, filled = _word(bits)
     packed = words.view(UINT8)[[i for i in range(codes.width) if i % size < filled]]
-    data.store((at >> 3) * bits, packed, None if count is None else packed_bytes(count, bits))
+    data.store(_byte_of(at, bits), packed, None if count is None else packed_bytes(count, bits))
 
 
 def load_bits(data: Buffer, at: Lanes, width: int, bits: int, count: Lanes | None) -> Lanes:
     """The inverse of `store_bits`, as uint8."""
     available = None if count is None else packed_bytes(count, bits)
-    packed = data.load((at >> 3) * bits, width * bits // 8, available)
+    packed = data.load(_byte_of(at, bits), width * bits // 8, available)
     size, filled = _word(bits)
     words = packed[[i // size * filled + min(i % size, filled - 1) for i in range(width)]]
     for dtype, used in reversed(list(_merges(bits))):
@@ -60,11 +65,15 @@ def load_bits(data: Buffer, at: Lanes, width: int, bits: int, count: Lanes | Non
 class RowStep(Static):
     """Turns each row of one dense array into a row of another, a piece at a time.
 
-    A device calls `apply` with any `width` that is a multiple of 8 and at most `widest`, at each
-    multiple of it below `positions`. `count` is None, or what is left for the last, short piece.
+    A device calls `apply` with any power of two from `narrowest` to `widest` as the `width`, at
+    each multiple of it below `positions`. `count` is None, or what is left for the last piece.
     """
 
     widest = 64
+
+    @property
+    def narrowest(self) -> int:
+        return 8
 
     def positions(self, columns: Lanes) -> Lanes:
         return columns

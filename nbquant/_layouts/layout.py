@@ -113,6 +113,10 @@ class Decode(RowStep):
     layout: Layout
     widest = 16
 
+    @property
+    def narrowest(self) -> int:
+        return 8 if self.layout.bits % 2 else 4
+
     def positions(self, columns: Lanes) -> Lanes:
         return self.layout.positions(columns)
 

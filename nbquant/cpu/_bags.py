@@ -7,6 +7,7 @@ import numpy as np
 from nbquant._device import Bags
 from nbquant._dtypes import FLOAT32, INT64
 from nbquant._lanes import Buffer, Lanes, Static, clamp, constant, maximum, static, traced
+from nbquant._layouts.bags import bag_span, table_row
 from nbquant._layouts.layout import Layout, block_geometry
 from nbquant.cpu._caches import CACHE_LINE, prefetch
 from nbquant.cpu._compiler import bind
@@ -30,36 +31,42 @@ class Panel(Static):
 
 def embedding_bag(
     layout: Layout, data: np.ndarray, bags: Bags, y: np.ndarray, length: int, blocks_per_row: int
-) -> None:
+) -> bool:
     # A power of two, up to half of the registers, keeps the number of kernels small.
     vectors = 1 if layout.block else min(1 << ((length - 1) // WIDTH).bit_length(), WIDTH)
     panel = Panel(layout, vectors, length % (vectors * WIDTH) != 0)
     work = y.size + bags.indices.size * y.shape[1]
     bags_per_task = max(len(y) * TASK_SIZE // work, 1)
-    share = (bags_per_task, length, blocks_per_row, vectors * WIDTH, int(bags.mean))
-    launch(
-        -(-len(y) // bags_per_task), work, bind(_kernel, panel, layout, share, data, bags[:3], y)
-    )
+    share = (bags_per_task, len(data), length, blocks_per_row, vectors * WIDTH, int(bags.mean))
+    faults = np.zeros(1, np.uint8)
+    stage = bind(_kernel, panel, layout, share, data, bags[:3], y, faults)
+    launch(-(-len(y) // bags_per_task), work, stage)
+    return not faults[0]
 
 
-def _kernel(task: int, panel: Any, layout: Any, share: Any, data: Any, bags: Any, y: Any) -> None:
+def _kernel(
+    task: int, panel: Any, layout: Any, share: Any, data: Any, bags: Any, y: Any, faults: Any
+) -> None:
     """Adds up each bag's rows in the order of its indices, a panel at a time."""
-    bags_per_task, length, blocks_per_row, panel_size, mean = share
+    bags_per_task, rows, length, blocks_per_row, panel_size, mean = share
     indices, offsets, weights = bags
     length, positions = block_geometry(layout, length)
     for bag in range(task * bags_per_task, min((task + 1) * bags_per_task, offsets.size)):
-        start = _item(offsets, bag)
-        stop = _item(offsets, bag + 1) if bag + 1 < offsets.size else indices.size
+        start, stop, valid = bag_span(offsets, bag, offsets.size, indices.size)
         for part in range(blocks_per_row):
             for at in range(0, positions, panel_size):
                 sums = _zeros(panel, data)
                 for i in range(start, stop):
                     upcoming = _item(indices, min(i + _LOOKAHEAD, indices.size - 1))
                     _prefetch_panel(panel, data, upcoming * blocks_per_row + part, length, at)
-                    block = _item(indices, i) * blocks_per_row + part
+                    row, exists = table_row(indices, i, rows)
+                    valid &= exists
+                    block = row * blocks_per_row + part
                     sums = _add_panel(panel, data, block, length, at, weights, i, sums)
                 first = (bag * blocks_per_row + part) * length
                 _store_panel(panel, data, y, first, length, at, sums, mean * (stop - start))
+        if not valid:
+            faults[0] = 1
 
 
 @traced

@@ -15,7 +15,7 @@ from nbquant._lanes.emitter import I32
 from nbquant.cpu._target import CpuEmitter
 
 CACHE_LINE = 64
-#: How many elements ahead a reduction asks for its input.
+#: How many float32 values ahead a reduction asks for its input.
 READ_AHEAD = 512
 #: An output this large would only flush the caches, so it is written around them. That also saves
 #: reading each line before it is overwritten.

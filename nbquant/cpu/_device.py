@@ -8,14 +8,14 @@ import numpy as np
 from nbquant._arithmetic.step import Step, Tally, Total
 from nbquant._blocks import Grid, Shape
 from nbquant._device import Device, Job
-from nbquant._dtypes import FLOAT64
+from nbquant._dtypes import FLOAT32, FLOAT64
 from nbquant.cpu._bags import embedding_bag
 from nbquant.cpu._caches import READ_AHEAD, aligned_empty, stores_for
 from nbquant.cpu._compiler import Stage, bind
 from nbquant.cpu._encode import encode
 from nbquant.cpu._launch import launch
 from nbquant.cpu._plan import Plan, flat_plan, plan
-from nbquant.cpu._sweep import Short, across_blocks, along_blocks
+from nbquant.cpu._sweep import Manner, Short, across_blocks, along_blocks
 from nbquant.cpu._target import WIDTH
 from nbquant.cpu._transcode import transcode
 
@@ -49,27 +49,25 @@ class CpuDevice(Device):
             return ()
         copies = (layout.share.pieces, layout.repeats)
         partial = tuple([aligned_empty((*copies, size), total.dtype) for total in totals])
-        launch(layout.tasks, grid.size, _stage(job, layout, partial, READ_AHEAD))
+        launch(layout.tasks, grid.size, _stage(job, layout, partial, _read_ahead(job)))
         return tuple(map(_merge, totals, partial))
+
+    def reduce(self, job: Job, grid: Grid, finish: Job) -> None:
+        layout = plan(grid, 1) if grid.size else None
+        if layout is None or layout.share.pieces > 1 or layout.repeats > 1:
+            return super().reduce(job, grid, finish)
+        launch(layout.tasks, grid.size, *_reducing_stages(job, grid, layout, finish))
 
     def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
         layout = plan(grid, 1, whole_blocks=True) if grid.size else None
         if layout is None or layout.share.span > _LARGEST_FUSED_SPAN or plan(grid, 1).repeats > 1:
             return super().run_dynamic(statistic, choose, job, grid)
         chosen = tuple(array for array in job.per_block if array is not None)
-        # Each statistic lives, for as long as it is needed, where a result of its size will go.
-        statistics = tuple(
-            chosen[i].view(total.dtype)
-            if i < len(chosen) and chosen[i].itemsize == total.dtype.itemsize
-            else aligned_empty((grid.blocks,), total.dtype)
-            for i, total in enumerate(statistic.totals)
-        )
-        by_block = flat_plan(grid.blocks, layout.share.total_span)
+        finish = Job(choose, (), chosen, uniform=job.uniform[:1])
         launch(
             layout.tasks,
             grid.size,
-            _stage(Job(statistic, job.inputs), layout, statistics),
-            _stage(Job(choose, statistics, chosen, uniform=job.uniform[:1]), by_block),
+            *_reducing_stages(Job(statistic, job.inputs), grid, layout, finish),
             # While this stage computes, the next task's input comes in.
             _stage(job, layout, lookahead=layout.share.span),
         )
@@ -100,6 +98,25 @@ class CpuDevice(Device):
 HOST = CpuDevice()
 
 
+def _read_ahead(job: Job) -> int:
+    return int(READ_AHEAD * FLOAT32.itemsize // job.inputs[0].itemsize)
+
+
+def _reducing_stages(job: Job, grid: Grid, layout: Plan, finish: Job) -> tuple[Stage, Stage]:
+    """Each task reduces its own blocks, and finishes them while their totals are in cache."""
+    results = finish.outputs
+    # Each total lives, for as long as it is needed, where a result of its size will go.
+    totals = tuple(
+        results[i].view(total.dtype)
+        if i < len(results) and results[i].itemsize == total.dtype.itemsize
+        else aligned_empty((grid.blocks,), total.dtype)
+        for i, total in enumerate(job.step.totals)
+    )
+    by_block = flat_plan(grid.blocks, layout.share.total_span)
+    first = _stage(job, layout, totals, _read_ahead(job))
+    return first, _stage(finish._replace(inputs=totals), by_block)
+
+
 def _stage(
     job: Job, layout: Plan, totals: tuple[np.ndarray, ...] = (), lookahead: int | None = None
 ) -> Stage:
@@ -117,12 +134,15 @@ def _stage(
 
 def _bind(job: Job, layout: Plan, totals: tuple[np.ndarray, ...], lookahead: int | None) -> Stage:
     length, block = layout.row[:2]
-    fills_vectors = block < WIDTH and length >= block * WIDTH and not isinstance(job.step, Tally)
+    # Folding costs a pure reduction more than its values do, unless it is done by fixed shuffles.
+    is_short = block < (WIDTH if job.outputs else 2 * WIDTH)
+    fills_vectors = is_short and length >= block * WIDTH and not isinstance(job.step, Tally)
     is_across = block == 1 < length or fills_vectors
     if is_across and lookahead is None:
         # With params streaming in beside the input, the hardware's own prefetching falls behind.
         lookahead = 2 * READ_AHEAD
-    operands = (layout.geometry, (stores_for(job.outputs), lookahead), *job, totals)
+    manner = Manner(stores_for(job.outputs), layout.positions)
+    operands = (layout.geometry, (manner, lookahead), *job, totals)
     if is_across:
         return bind(across_blocks, *operands, Short(block))
     return bind(along_blocks, *operands)

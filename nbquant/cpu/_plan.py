@@ -5,7 +5,8 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from nbquant._blocks import Axis, Grid, grid_of
+from nbquant._blocks import Axis, Grid, grid_of, last_index
+from nbquant._dtypes import UINT32, UINT64
 from nbquant.cpu._compiler import Flat, Stage
 from nbquant.cpu._target import WIDTH
 
@@ -39,6 +40,7 @@ class Plan:
         self.tasks = -(-share.size // share.span) * share.pieces
         self.repeats = repeats
         self.row = axes[-1]
+        self.positions = UINT32 if last_index(axes) < 1 << 32 else UINT64
         #: The start of the stage for each kind of job that has used this plan.
         self.bound: dict[Hashable, Stage] = {}
         # With at least two axes, most grids share their kernels.

@@ -1,11 +1,14 @@
 """The two traversals that run any `Step`: with vectors along the blocks, or across them.
 
 Both read memory once, in order, a row of the grid at a time. Their operands are a `Plan`'s
-geometry, how to treat the caches, the fields of a `Job`, and the arrays for its totals.
+geometry, a `Manner` and how far ahead to ask for input, the fields of a `Job`, and the arrays for
+its totals.
 """
 
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, Tally, locate_row
 from nbquant._dtypes import INT64, UINT64
@@ -20,7 +23,7 @@ from nbquant._lanes import (
     static,
     traced,
 )
-from nbquant.cpu._caches import finish_stores, prefetch, storing, through_memory
+from nbquant.cpu._caches import Stores, finish_stores, prefetch, storing, through_memory
 from nbquant.cpu._partials import (
     accumulate,
     active,
@@ -34,10 +37,17 @@ from nbquant.cpu._partials import (
 from nbquant.cpu._target import WIDTH
 
 
+@static
+class Manner(Static):
+    stores: Stores
+    #: Positions cost far less as uint32, where that holds them.
+    positions: np.dtype
+
+
 def along_blocks(
     task: int,
     geometry: Any,
-    caching: Any,
+    access: Any,
     step: Any,
     inputs: Any,
     outputs: Any,
@@ -51,8 +61,9 @@ def along_blocks(
     for total in range(first, last, WIDTH):
         _reset(step, totals, total, min(last - total, WIDTH))
     columns, length, _, index_stride = axes[-1]
-    memory = (inputs, outputs, totals, caching)
+    memory = (inputs, outputs, totals, access)
     shared, staged = _load_params(uniform, 0), staging(step)
+    blocks_run_on, batch = len(axes) == 2 and axes[0][1] == 1, 0
     row, column = divmod(at, columns)
     while at < stop:
         block, index = locate_row(axes, row)
@@ -63,32 +74,31 @@ def along_blocks(
             block += column // length
             block_stop -= column % length
         while at < row_stop:
-            # Totals are folded for a vector's worth of blocks at once.
-            batch = 0
-            while batch < WIDTH and at < row_stop:
-                end = min(block_stop, row_stop)
-                params = _load_params(per_block, block + batch)
-                place = (params, shared, origin, index_stride, block + batch)
-                partial = identities(step)
-                while at + WIDTH <= end:
-                    partial = _visit_along(step, memory, place, at, None, partial)
-                    at += WIDTH
-                if at < end:
-                    partial = _visit_along(step, memory, place, at, end - at, partial)
-                store_all(staged, batch * WIDTH, None, partial)
-                at = end
-                block_stop += length
-                batch += 1
-            _fold_into(step, totals, block, batch, staged)
-            block += batch
+            end = min(block_stop, row_stop)
+            place = (_load_params(per_block, block), shared, origin, index_stride, block)
+            partial = identities(step)
+            while at + WIDTH <= end:
+                partial = _visit_along(step, memory, place, at, None, partial)
+                at += WIDTH
+            if at < end:
+                partial = _visit_along(step, memory, place, at, end - at, partial)
+            store_all(staged, batch * WIDTH, None, partial)
+            at = end
+            block_stop += length
+            block += 1
+            batch += 1
+            # Totals are folded for a vector's worth of consecutive blocks at once.
+            if batch == WIDTH or at == stop or (at == row_stop and not blocks_run_on):
+                _fold_into(step, totals, block - batch, batch, staged)
+                batch = 0
         row += 1
         column = 0
-    finish_stores(caching[0])
+    _finish(access[0])
 
 
 @static
 class Short(Static):
-    """A block length below `WIDTH`. Knowing it lets fixed shuffles map lanes to blocks."""
+    """A block length below two vectors. Knowing it lets fixed shuffles map lanes to blocks."""
 
     length: int
 
@@ -96,7 +106,7 @@ class Short(Static):
 def across_blocks(
     task: int,
     geometry: Any,
-    caching: Any,
+    access: Any,
     step: Any,
     inputs: Any,
     outputs: Any,
@@ -111,7 +121,7 @@ def across_blocks(
     for total in range(first, last, WIDTH):
         _reset(step, totals, total, min(last - total, WIDTH))
     columns, _, _, index_stride = axes[-1]
-    memory = (inputs, outputs, totals, caching)
+    memory = (inputs, outputs, totals, access)
     shared, length = _load_params(uniform, 0), _length_of(short)
     # A block that two tasks share goes to the second.
     at -= at % columns % length
@@ -132,7 +142,12 @@ def across_blocks(
         at = row_stop
         row += 1
         column = 0
-    finish_stores(caching[0])
+    _finish(access[0])
+
+
+@traced
+def _finish(manner: Manner) -> None:
+    finish_stores.py_func(manner.stores)
 
 
 @traced
@@ -164,9 +179,10 @@ def _length_of(short: Short) -> Lanes:
 
 def _visit(step: Step, memory: Any, place: Any, at: Lanes, count: Lanes | None) -> Any:
     """Applies the step to one vector, or to its first `count` lanes, and returns the terms."""
-    inputs, outputs, totals, (stores, lookahead) = memory
+    inputs, outputs, totals, (manner, lookahead) = memory
     params, shared, origin, index_stride, block = place
-    index = (origin + at * index_stride).to(UINT64) + iota(WIDTH, UINT64) * index_stride.to(UINT64)
+    first, stride = (n.to(manner.positions) for n in (origin + at * index_stride, index_stride))
+    index = (first + iota(WIDTH, manner.positions) * stride).to(UINT64)
     if lookahead is not None:
         prefetch.py_func(inputs[0], at + lookahead)
     values = (buffer.load(at, WIDTH, count) for buffer in inputs)
@@ -178,7 +194,7 @@ def _visit(step: Step, memory: Any, place: Any, at: Lanes, count: Lanes | None) 
             index = active(first_bin + bin.to(INT64), count, first_bin[0])
             _scatter_add(totals[0], index, active(weight, count, 0))
         return ()
-    with storing(stores):
+    with storing(manner.stores):
         store_all.py_func(outputs, at, count, results[: len(outputs)])
     return results[len(outputs) :]
 

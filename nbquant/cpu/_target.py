@@ -1,6 +1,6 @@
 """What this CPU can do, and the instructions that use it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,6 +40,24 @@ class CpuEmitter(Emitter):
         name = "llvm.x86.avx512.permvar.si.512" if WIDTH == 16 else "llvm.x86.avx2.permd"
         permuted = self.call(name, index.type, self.builder.bitcast(table, index.type), index)
         return self.builder.bitcast(permuted, table.type)
+
+    def narrow(self, name: str, x: Any, portable: Callable[[], Any]) -> Any:
+        if name != "bfloat16" or "avx512bf16" not in FEATURES or x.type != _ZMM_FLOATS:
+            return super().narrow(name, x, portable)
+        builder, halves = self.builder, ir.VectorType(ir.IntType(16), 16)
+        converted = self.call("llvm.x86.avx512bf16.cvtneps2bf16.512", halves, x)
+        usual = builder.block
+        # The instruction would flush a subnormal to zero, and keep the payload of a NaN.
+        flags = ir.VectorType(ir.IntType(1), 16)
+        odd = self.call("llvm.x86.avx512.fpclass.ps.512", flags, x, I32(_NAN_OR_SUBNORMAL))
+        with cgutils.if_unlikely(
+            builder, cgutils.is_not_null(builder, builder.bitcast(odd, ir.IntType(16)))
+        ):
+            otherwise = portable(), builder.block
+        result = builder.phi(halves)
+        result.add_incoming(converted, usual)
+        result.add_incoming(*otherwise)
+        return result
 
     def store(self, pointer: Any, value: Any, mask: Any = None) -> None:
         builder = self.builder
@@ -88,6 +106,8 @@ def ieee_mode(builder: Any) -> Iterator[None]:
 
 _MXCSR_DEFAULT, _MXCSR_FLAGS = 0x1F80, 0x3F
 _STREAM_ALIGNMENT = 16
+_ZMM_FLOATS = ir.VectorType(ir.FloatType(), 16)
+_NAN_OR_SUBNORMAL = 0x01 | 0x20 | 0x80
 _32_BIT_TYPES = (ir.FloatType(), ir.IntType(32))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from nbquant._blocks import Shape
 
 
-class Memory(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Memory:
     #: The object that keeps the memory alive.
     owner: Any
     #: The `CudaDevice` whose stream orders the work on it.
@@ -25,6 +27,9 @@ class Flags(NamedTuple):
     writeable: bool
 
 
+_ORDINARY = Flags(True, True)
+
+
 def dense_strides(shape: Shape, itemsize: int) -> Shape:
     strides = []
     for length in reversed(shape):
@@ -36,46 +41,65 @@ def dense_strides(shape: Shape, itemsize: int) -> Shape:
 class DeviceArray:
     """`strides` are in bytes, and None is C order."""
 
-    __slots__ = ("address", "dtype", "memory", "shape", "size", "strides")
+    __slots__ = ("_strides", "address", "dtype", "is_view", "memory", "shape", "size")
 
     def __init__(
-        self, memory: Memory, address: int, shape: Shape, dtype: np.dtype, strides: Shape | None
+        self,
+        memory: Memory,
+        address: int,
+        shape: Shape,
+        dtype: np.dtype,
+        strides: Shape | None = None,
+        is_view: bool = False,
     ) -> None:
         self.memory = memory
         self.address = address
         self.shape = shape
         self.dtype = dtype
-        self.strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
         self.size = math.prod(shape)
+        self._strides = strides
+        #: Whether the memory's owner may have another shape or order.
+        self.is_view = is_view
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
     @property
+    def strides(self) -> Shape:
+        return self._strides or dense_strides(self.shape, self.dtype.itemsize)
+
+    @property
     def flags(self) -> Flags:
+        is_dense, writeable = self._strides is None or self._has_no_gaps(), self.memory.writeable
+        return _ORDINARY if is_dense and writeable else Flags(is_dense, writeable)
+
+    def _has_no_gaps(self) -> bool:
         dense = dense_strides(self.shape, self.dtype.itemsize)
-        is_dense = (
-            self.strides == dense
-            or not self.size
-            or all(
-                n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True)
-            )
-        )
-        return Flags(is_dense, self.memory.writeable)
+        axes = zip(self.shape, self.strides, dense, strict=True)
+        return self._strides == dense or not self.size or all(n == 1 or a == b for n, a, b in axes)
 
     def transpose(self, order: tuple[int, ...]) -> DeviceArray:
         shape, strides = (tuple(each[i] for i in order) for each in (self.shape, self.strides))
-        return DeviceArray(self.memory, self.address, shape, self.dtype, strides)
+        return self._view(shape, self.dtype, strides)
 
     def reshape(self, shape: Shape | int) -> DeviceArray:
         """Never copies: raises ValueError where NumPy would."""
+        if shape == self.shape:
+            return self
+        if self._strides is None and type(shape) is tuple and math.prod(shape) == self.size:
+            return self._view(shape, self.dtype, None)
         like = self._stand_in().reshape(shape, copy=False)
-        return DeviceArray(self.memory, self.address, like.shape, self.dtype, like.strides)
+        return self._view(like.shape, self.dtype, like.strides)
 
     def view(self, dtype: np.dtype) -> DeviceArray:
-        like = self if dtype.itemsize == self.dtype.itemsize else self._stand_in().view(dtype)
-        return DeviceArray(self.memory, self.address, like.shape, dtype, like.strides)
+        if dtype.itemsize == self.dtype.itemsize:
+            return self._view(self.shape, dtype, self._strides)
+        like = self._stand_in().view(dtype)
+        return self._view(like.shape, dtype, like.strides)
+
+    def _view(self, shape: Shape, dtype: np.dtype, strides: Shape | None) -> DeviceArray:
+        return DeviceArray(self.memory, self.address, shape, dtype, strides, True)
 
     def _stand_in(self) -> np.ndarray:
         """A NumPy array of this layout, to work out views with. Its elements must not be read."""

@@ -5,27 +5,30 @@ wide as its address turns out to allow.
 """
 
 from collections.abc import Iterator
-from typing import Any
+
+import numpy as np
 
 from nbquant._arithmetic.step import Site
 from nbquant._device import Bags
 from nbquant._dtypes import FLOAT32, INT64, UINT64
-from nbquant._lanes import Buffer, Lanes, constant, iota, minimum, where
+from nbquant._lanes import Buffer, Lanes, constant, iota, where
+from nbquant._layouts.bags import bag_span, table_row
 from nbquant._layouts.bits import RowStep, row_of
 from nbquant._layouts.layout import Layout
-from nbquant.cuda._control import Variable, each_cta, each_thread, either, loop, when
+from nbquant.cuda._control import Variable, each_thread, either, loop, when
 from nbquant.cuda._divisor import Divisor
+from nbquant.cuda._emitter import VECTOR_BYTES
 from nbquant.cuda._plan import Seating
-from nbquant.cuda._target import VECTOR_BYTES, atomic, load
+from nbquant.cuda._target import aligned_items, atomic, cta_index, load
 from nbquant.cuda._team import Seat, Totals
 
 #: The fewest values that fill whole bytes at any number of bits.
 WIDTH = 8
 
 
-def row_width(source: Any, destination: Any) -> int:
-    """The width of `transcode`'s pieces: more than `WIDTH` if that is less than a vector."""
-    return max(VECTOR_BYTES // int(max(source.dtype.itemsize, destination.dtype.itemsize)), WIDTH)
+def row_width(step: RowStep, source: np.dtype, destination: np.dtype) -> int:
+    """The width of `transcode`'s pieces: one vector, if that is a whole number of bytes."""
+    return max(VECTOR_BYTES // max(source.itemsize, destination.itemsize), step.narrowest)
 
 
 def pieces_of(row: RowStep | Layout, columns: int, width: int = WIDTH) -> int:
@@ -46,7 +49,7 @@ def _counts(at: Lanes, width: int, stop: Lanes) -> Iterator[Lanes | None]:
 def transcode(
     step: RowStep, rows: Lanes, columns: Lanes, pieces: Divisor, source: Buffer, destination: Buffer
 ) -> None:
-    width = row_width(source, destination)
+    width = row_width(step, source.dtype, destination.dtype)
     for number in each_thread(rows * pieces.value):
         row, piece = pieces.divide(number)
         opened = step.open(source, destination, row, columns)
@@ -57,7 +60,6 @@ def transcode(
 def encode(
     layout: Layout,
     seating: Seating,
-    batches: Lanes,
     blocks: Lanes,
     length: Lanes,
     x: Buffer,
@@ -66,60 +68,63 @@ def encode(
 ) -> None:
     """A team measures a block, then reads it again, from the cache, to write it."""
     statistic, length = layout.statistic, layout.length(length)
-    for batch in each_cta(batches):
-        seat = Seat(seating, batch, blocks)
-        values, partial = row_of(x, seat.team, length), Totals(statistic)
-        first, stride = where(seat.exists, seat.rank * WIDTH, length), seat.size.to(INT64) * WIDTH
-        for at in loop(first, length, stride):
-            for count in _counts(at, WIDTH, length):
-                site = Site((), (at + iota(WIDTH, INT64)).view(UINT64))
-                terms = statistic.apply(site, values.load(at, WIDTH, count).to(FLOAT32))
-                if count is not None:
-                    present = iota(WIDTH, INT64) < count
-                    pairs = zip(terms, statistic.totals, strict=True)
-                    terms = tuple(where(present, term, total.identity) for term, total in pairs)
-                partial.add(terms)
-        fields, params, valid = layout.choose(*partial.combined(seat))
-        with when(seat.leads & ~valid):
-            atomic("min", first_bad, 0, seat.team)
-        if data is None:
-            continue
-        header, codes = layout.split(data, seat.team, length)
-        with when(seat.leads):
-            for place, field in zip(header, fields, strict=True):
-                place.store(0, field)
-        for at in loop(first, layout.positions(length), stride):
-            for count in _counts(at, WIDTH, layout.positions(length)):
-                layout.encode_piece(values, codes, params, at, WIDTH, count)
+    seat = Seat(seating, cta_index().to(INT64), blocks)
+    values, partial = row_of(x, seat.team, length), Totals(statistic)
+    first, stride = where(seat.exists, seat.rank * WIDTH, length), seat.size.to(INT64) * WIDTH
+    for at in loop(first, length, stride):
+        for count in _counts(at, WIDTH, length):
+            site = Site((), (at + iota(WIDTH, INT64)).view(UINT64))
+            terms = statistic.apply(site, values.load(at, WIDTH, count).to(FLOAT32))
+            if count is not None:
+                present = iota(WIDTH, INT64) < count
+                pairs = zip(terms, statistic.totals, strict=True)
+                terms = tuple(where(present, term, total.identity) for term, total in pairs)
+            partial.add(terms)
+    fields, params, valid = layout.choose(*partial.combined(seat))
+    with when(seat.leads & ~valid):
+        atomic("min", first_bad, 0, seat.team)
+    if data is None:
+        return
+    header, codes = layout.split(data, seat.team, length)
+    with when(seat.leads):
+        for place, field in zip(header, fields, strict=True):
+            place.store(0, field)
+    for at in loop(first, layout.positions(length), stride):
+        for count in _counts(at, WIDTH, layout.positions(length)):
+            layout.encode_piece(values, codes, params, at, WIDTH, count)
 
 
 def embedding_bag(
     layout: Layout,
-    sizes: tuple[Lanes, Lanes, Lanes],
+    bag_count: Lanes,
+    length: Lanes,
     blocks_per_row: Divisor,
     pieces: Divisor,
+    rows: Lanes,
+    index_count: Lanes,
     data: Buffer,
     bags: Bags,
     y: Buffer,
+    first_bad: Buffer,
 ) -> None:
     """A thread adds up one piece of all the rows of a bag, in registers."""
-    bag_count, index_count, length = sizes
     length = layout.length(length)
     for number in each_thread(bag_count * blocks_per_row.value * pieces.value):
         block_of_y, piece = pieces.divide(number)
         bag, part = blocks_per_row.divide(block_of_y)
-        start, after = (
-            load(bags.offsets, i).to(INT64) for i in (bag, minimum(bag + 1, bag_count - 1))
-        )
-        stop, at = where(bag + 1 < bag_count, after, index_count), piece * WIDTH
+        with aligned_items():
+            start, stop, valid = bag_span.py_func(bags.offsets, bag, bag_count, index_count)
+        at, all_valid = piece * WIDTH, Variable(valid)
         share = 1.0 / (stop - start).to(FLOAT32)
         for count in _counts(at, WIDTH, layout.positions(length)):
             # Only the places of these runs are used, so the compiler drops their loads.
             runs = layout.load_codes(data, at, WIDTH, count)
             sums = [Variable(constant([0.0] * WIDTH, FLOAT32)) for _ in runs]
             for i in loop(start, stop):
-                block = load(bags.indices, i).to(INT64) * blocks_per_row.value + part
-                fields, codes = layout.open(data, block, length)
+                with aligned_items():
+                    row, exists = table_row.py_func(bags.indices, i, rows)
+                all_valid.set(all_valid.get() & exists)
+                fields, codes = layout.open(data, row * blocks_per_row.value + part, length)
                 weight = constant(1, FLOAT32) if bags.weights is None else load(bags.weights, i)
                 terms = layout.load_codes(codes, at, WIDTH, count)
                 for total, (_, code) in zip(sums, terms, strict=True):
@@ -129,3 +134,5 @@ def embedding_bag(
                 if bags.mean:
                     result = where(stop > start, result * share, result)
                 row_of(y, block_of_y, length).store(index, result, count)
+        with when(~all_valid.get()):
+            atomic("min", first_bad, 0, bag)

@@ -63,11 +63,6 @@ def _forbid_unrolling(back_edge: Any) -> None:
     back_edge.set_metadata("llvm.loop", loop_id)
 
 
-def each_cta(count: Lanes) -> Iterator[Lanes]:
-    """Shares `range(count)` out among the CTAs. All the threads of one get the same numbers."""
-    return loop(cta_index().to(INT64), count, cta_count().to(INT64))
-
-
 def each_thread(count: Lanes) -> Iterator[Lanes]:
     """Shares `range(count)` out among all the threads: a grid-stride loop."""
     threads = constant(THREADS, INT64)

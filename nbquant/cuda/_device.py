@@ -1,30 +1,28 @@
-"""A GPU as a `Device`. Every method but `download` and `encode` only queues work on a stream."""
+"""A GPU as a `Device`. Its methods only queue work, unless they must tell the host something."""
 
-import math
 from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, Tally, Total
-from nbquant._blocks import Granularity, Grid, Shape, grid_of
+from nbquant._blocks import Granularity, Grid, grid_of
 from nbquant._device import Bags, Device, Job
 from nbquant._dtypes import INT64, unsigned
 from nbquant._lanes import Lanes, constant, static
 from nbquant._layouts.bits import RowStep
 from nbquant._layouts.layout import Layout
-from nbquant.cuda import _codec, _copy, _driver, _sweep
+from nbquant.cuda import _codec, _copy, _driver, _launches
 from nbquant.cuda._array import DeviceArray, Memory
-from nbquant.cuda._compiler import Kernel, bind
-from nbquant.cuda._divisor import Divisor
-from nbquant.cuda._plan import Seating, plan, team_size
-from nbquant.cuda._target import SHARED_BYTES, THREADS
-from nbquant.cuda._team import exchange_bytes
+from nbquant.cuda._launches import placements
+from nbquant.cuda._operands import flatten
 
-#: Kernels loop over whatever this many CTAs leave.
-_MOST_CTAS = 1 << 16
-#: A piece of a block must bring this many values for each of its totals to be worth merging.
-_VALUES_PER_TOTAL = 16
+#: A CTA that holds more would leave its multiprocessor with too few others.
+_MOST_HELD_BYTES = 100 << 10
+#: One team merges this many values of a block sooner than another kernel could start.
+_FEW_VALUES = 1 << 13
+_COLUMNS = Granularity(axis=1)
+_NO_FAULT = 1 << 62
 
 
 @static
@@ -38,7 +36,7 @@ class _Fill(Step):
 
 @static
 class _Merge(Step):
-    """Reduces the totals of a block's pieces."""
+    """Reduces the totals of a block's pieces. As a map, it stores them as they are."""
 
     merged: tuple[Total, ...]
 
@@ -63,66 +61,57 @@ class CudaDevice(Device):
     def stream(self) -> int:
         """The stream that the library would now use for its own work."""
 
-    @abstractmethod
-    def reserve(self, size: int) -> tuple[Any, int]:
-        """The owner and the address of `size` new bytes, ready for use on `stream`."""
-
     def run(self, job: Job, grid: Grid) -> tuple[DeviceArray, ...]:
         step = job.step
         if isinstance(step, Tally):
-            return (self._tally(step, job, grid),)
+            counts = self._full(grid.blocks * step.bins, 0, INT64)
+            if grid.size:
+                self._launch(_launches.tally(step, grid, placements(job)), job, counts)
+            return (counts,)
+        totals = step.totals
         if not grid.size:
-            return tuple(self._full(grid.blocks, t.identity, t.dtype) for t in step.totals)
-        vectors, shares = plan(grid, job, _VALUES_PER_TOTAL)
-        totals = tuple(self.allocate((shares.pieces * grid.blocks,), t.dtype) for t in step.totals)
-        shared_bytes = exchange_bytes(step, vectors.blocks)
-        self._launch(_sweep.sweep, shares.all_batches, shared_bytes, vectors, shares, job, totals)
-        if shares.pieces == 1 or not totals:
-            return totals
-        by_block = grid_of((shares.pieces, grid.blocks), Granularity(axis=1))
-        return self.run(Job(_Merge(step.totals), totals), by_block)
+            return tuple(self._full(grid.blocks, t.identity, t.dtype) for t in totals)
+        if not totals:
+            self._launch(_launches.mapping(grid, placements(job), len(job.inputs)), job)
+            return ()
+        results = tuple([self.allocate((grid.blocks,), total.dtype) for total in totals])
+        self.reduce(job, grid, Job(_Merge(totals), (), results))
+        return results
+
+    def reduce(self, job: Job, grid: Grid, finish: Job) -> None:
+        if not grid.size:
+            return super().reduce(job, grid, finish)
+        whole = grid.size <= _FEW_VALUES * grid.blocks and isinstance(job.step, _Merge)
+        launch, pieces = _launches.reduction(
+            job.step, grid, placements(job), len(job.inputs), whole
+        )
+        if pieces == 1:
+            return self._launch(launch, job, finish)
+        merge, shape = _Merge(job.step.totals), (pieces, grid.blocks)
+        partial = tuple([self.allocate(shape, total.dtype) for total in merge.totals])
+        self._launch(launch, job, Job(merge, (), partial))
+        self.reduce(Job(merge, partial), grid_of(shape, _COLUMNS), finish)
 
     def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
         if grid.size:
-            vectors, shares = plan(grid, job, None)
-            turns = -(-shares.windows >> shares.seating.size_bits)
-            held_bytes = turns * THREADS * vectors.width * job.inputs[0].dtype.itemsize
-            shared_bytes = exchange_bytes(statistic, vectors.blocks) + held_bytes
-            if shared_bytes <= SHARED_BYTES:
-                operands = (vectors, shares, statistic, choose, job)
-                return self._launch(_sweep.dynamic, shares.all_batches, shared_bytes, *operands)
+            launch = _launches.dynamic(statistic, choose, grid, placements(job))
+            if launch.shared_bytes <= min(self.gpu.shared_bytes, _MOST_HELD_BYTES):
+                return self._launch(launch, job)
         return super().run_dynamic(statistic, choose, job, grid)
-
-    def _tally(self, step: Tally, job: Job, grid: Grid) -> DeviceArray:
-        counts = self._full(grid.blocks * step.bins, 0, INT64)
-        if grid.size:
-            vectors, shares = plan(grid, job, _VALUES_PER_TOTAL * step.bins)
-            kernel, shared_bytes = _sweep.tally_in_shared, step.bins * INT64.itemsize
-            fills_cta = not vectors.across and 1 << shares.seating.size_bits == THREADS
-            if not fills_cta or shared_bytes > SHARED_BYTES:
-                kernel, shared_bytes = _sweep.tally, 0
-            self._launch(kernel, shares.all_batches, shared_bytes, vectors, shares, job, counts)
-        return counts
 
     def transcode(
         self, step: RowStep, source: DeviceArray, destination: DeviceArray, rows: int, columns: int
     ) -> None:
         if rows and columns:
-            pieces = _codec.pieces_of(step, columns, _codec.row_width(source, destination))
-            operands = (step, rows, columns, Divisor.of(pieces), source, destination)
-            self._launch(_codec.transcode, _ctas_for(rows * pieces), 0, *operands)
+            width = _codec.row_width(step, source.dtype, destination.dtype)
+            self._launch(_launches.transcode(step, rows, columns, width), source, destination)
 
     def encode(
         self, layout: Layout, x: DeviceArray, data: DeviceArray | None, blocks: int, length: int
     ) -> int | None:
         if not blocks:
             return None
-        seating = Seating.of(team_size(_codec.pieces_of(layout, length), _codec.WIDTH))
-        batches, first_bad = seating.batches(blocks), self.upload(np.array(blocks, INT64))
-        operands = (layout, seating, batches, blocks, length, x, data, first_bad)
-        self._launch(_codec.encode, batches, exchange_bytes(layout.statistic), *operands)
-        first = int(self.download(first_bad))
-        return None if first == blocks else first
+        return self._first_fault(_launches.encode(layout, blocks, length), x, data)
 
     def embedding_bag(
         self,
@@ -132,16 +121,16 @@ class CudaDevice(Device):
         y: DeviceArray,
         length: int,
         blocks_per_row: int,
-    ) -> None:
-        sizes = (bags.offsets.size, bags.indices.size, length)
-        pieces = _codec.pieces_of(layout, length)
-        operands = (layout, sizes, Divisor.of(blocks_per_row), Divisor.of(pieces), data, bags, y)
-        ctas = _ctas_for(bags.offsets.size * blocks_per_row * pieces)
-        self._launch(_codec.embedding_bag, ctas, 0, *operands)
+    ) -> bool:
+        launch = _launches.embedding_bag(layout, bags.offsets.size, length, blocks_per_row)
+        return self._first_fault(launch, data.shape[0], bags.indices.size, data, bags, y) is None
 
-    def allocate(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
-        owner, address = self.reserve(max(math.prod(shape), 1) * dtype.itemsize)
-        return DeviceArray(Memory(owner, self), address, shape, dtype, None)
+    def _first_fault(self, launch: _driver.Launch, *operands: Any) -> int | None:
+        """Runs a kernel that lowers its last operand, a verdict, to the number of each bad item."""
+        verdict = self._full(1, _NO_FAULT, INT64)
+        self._launch(launch, *operands, verdict)
+        (first,) = self.download(verdict).tolist()
+        return None if first == _NO_FAULT else first
 
     def owned(self, array: DeviceArray) -> DeviceArray:
         """`array`, or a copy of it if another library holds it, as it may a cached scale."""
@@ -158,9 +147,9 @@ class CudaDevice(Device):
 
     def copy(self, destination: DeviceArray, source: DeviceArray) -> None:
         if source.size:
-            strides, bits = _copy.strides_of(destination, source), unsigned(source.dtype)
-            operands = (strides, destination.view(bits), source.view(bits))
-            self._launch(_copy.copy, _ctas_for(source.size), 0, source.size, *operands)
+            bits = unsigned(source.dtype)
+            launch = _launches.copy(source.size, _copy.strides_of(destination, source))
+            self._launch(launch, destination.view(bits), source.view(bits))
 
     def address(self, array: DeviceArray) -> int:
         return array.address
@@ -178,19 +167,22 @@ class CudaDevice(Device):
             self.gpu.read(result, array.address, array.memory.home.stream())
         return result
 
-    def _launch(self, kernel: Kernel, ctas: int, shared_bytes: int, *operands: Any) -> None:
+    def wait(self) -> None:
+        self.gpu.wait(self.stream())
+
+    def _launch(self, launch: _driver.Launch, *operands: Any) -> None:
         """Runs after the work on its arrays' streams, and before whatever they get next."""
-        program, words, memories = bind(kernel, *operands)
-        stream = self.stream()
-        others = {m.home.stream() for m in memories if m.home is not self} - {stream}
+        words: list[int] = []
+        memories: list[Memory] = []
+        kind, stream = flatten(operands, words, memories), self.stream()
+        foreign = [memory for memory in memories if memory.home is not self or memory.borrowed]
+        if not foreign:
+            return self.gpu.launch(launch, kind, words, stream)
+        others = {memory.home.stream() for memory in foreign} - {stream}
         for other in others:
             self.gpu.order(other, stream)
-        self.gpu.launch(program, words, min(ctas, _MOST_CTAS), shared_bytes, stream)
+        self.gpu.launch(launch, kind, words, stream)
         for other in others:
             self.gpu.order(stream, other)
-        if borrowed := [memory for memory in memories if memory.borrowed]:
+        if borrowed := [memory for memory in foreign if memory.borrowed]:
             self.gpu.hold(borrowed, stream)
-
-
-def _ctas_for(threads: int) -> int:
-    return -(-threads // THREADS)

@@ -10,19 +10,27 @@ from typing import Any, SupportsInt
 import numpy as np
 from cuda.bindings import driver
 
-from nbquant.cuda._compiler import ENTRY, Program, machine_code
+from nbquant._dtypes import INT64
+from nbquant.cuda._compiler import ENTRY, Kernel, Program, machine_code
+from nbquant.cuda._operands import flatten
 from nbquant.cuda._target import THREADS
 
 _OUT_OF_MEMORY = driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+#: The tags that tell `cuLaunchKernel` where all of a kernel's parameters are, and their size.
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 
 
 def _call(name: str, *arguments: Any) -> Any:
     """Returns the function's result, if it has one."""
     status, *results = getattr(driver, name)(*arguments)
     if status:
-        error = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
-        raise error(f"{name} failed with {status.name}")
+        raise _error(name, status)
     return results[0] if results else None
+
+
+def _error(name: str, status: Any) -> Exception:
+    kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+    return kind(f"{name} failed with {status.name}")
 
 
 @functools.cache
@@ -62,6 +70,27 @@ def _free(gpu: "Gpu", address: int, stream: SupportsInt) -> None:
         _call("cuMemFreeAsync", address, 0)
 
 
+class Launch:
+    """A kernel, its size, and its first operands: all that stays the same from call to call."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        ctas: int,
+        shared_bytes: int,
+        operands: tuple[Any, ...],
+        integer: np.dtype = INT64,
+    ) -> None:
+        """`integer` is the dtype in which the kernel gets the ints among `operands`."""
+        self.ctas, self.shared_bytes = ctas, shared_bytes
+        words: list[int] = []
+        self.program = functools.partial(Program, kernel, flatten(operands, words, []), integer)
+        # The zeros are for the addresses of the parameters and of their size, and for that size.
+        self.message = array.array("q", [_BUFFER_POINTER, 0, _BUFFER_SIZE, 0, _END, 0, *words])
+        #: By GPU and by the kind of the other operands.
+        self.functions: dict[tuple[Gpu, tuple[Any, ...]], Any] = {}
+
+
 class Gpu:
     """`with gpu:` makes its primary context, which all libraries share, current in the thread."""
 
@@ -77,6 +106,12 @@ class Gpu:
                 attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
             )
         )
+        #: The most that a CTA can have.
+        self.shared_bytes = _call(
+            "cuDeviceGetAttribute",
+            attributes.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            device,
+        )
         self._functions: dict[Program, Any] = {}
         self._held: collections.deque[tuple[Any, Any]] = collections.deque()
 
@@ -86,20 +121,32 @@ class Gpu:
     def __exit__(self, *error: Any) -> None:
         _call("cuCtxPopCurrent")
 
-    def launch(
-        self, program: Program, words: list[int], ctas: int, shared_bytes: int, stream: int
-    ) -> None:
-        values = array.array("q", words)
-        first = values.buffer_info()[0]
-        pointers = array.array("Q", range(first, first + 8 * len(words), 8))
-        geometry = (ctas, 1, 1, THREADS, 1, 1, shared_bytes)
-        with self:
-            function = self._functions.get(program)
-            if function is None:
-                module = _call("cuModuleLoadData", machine_code(program, self._architecture))
-                function = _call("cuModuleGetFunction", module, ENTRY.encode())
-                self._functions[program] = function
-            _call("cuLaunchKernel", function, *geometry, stream, pointers.buffer_info()[0], 0)
+    def launch(self, launch: Launch, kind: tuple[Any, ...], words: list[int], stream: int) -> None:
+        """`kind` and `words` are those of the operands after the launch's own."""
+        if int(driver.cuCtxGetCurrent()[1]) != int(self._context):
+            with self:
+                return self.launch(launch, kind, words, stream)
+        function = launch.functions.get((self, kind))
+        if function is None:
+            function = launch.functions[self, kind] = self._function(launch.program(kind))
+        message = launch.message + array.array("q", words)
+        address, length = message.buffer_info()
+        message[1], message[3], message[5] = address + 48, address + 40, 8 * length - 48
+        (status,) = driver.cuLaunchKernel(
+            function, launch.ctas, 1, 1, THREADS, 1, 1, launch.shared_bytes, stream, 0, address
+        )
+        if status:
+            raise _error("cuLaunchKernel", status)
+
+    def _function(self, program: Program) -> Any:
+        function = self._functions.get(program)
+        if function is None:
+            module = _call("cuModuleLoadData", machine_code(program, self._architecture))
+            function = _call("cuModuleGetFunction", module, ENTRY.encode())
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call("cuFuncSetAttribute", function, limit, self.shared_bytes)
+            self._functions[program] = function
+        return function
 
     def write(self, address: int, source: np.ndarray, stream: int) -> None:
         """Returns once the driver has its own copy of `source`, which is in C order."""
@@ -107,9 +154,13 @@ class Gpu:
             _call("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, stream)
 
     def read(self, destination: np.ndarray, address: int, stream: int) -> None:
-        """The only method that waits for the GPU."""
         with self:
             _call("cuMemcpyDtoHAsync", destination.ctypes.data, address, destination.nbytes, stream)
+            _call("cuStreamSynchronize", stream)
+
+    def wait(self, stream: int) -> None:
+        """This and `read` are the only methods that wait for the GPU."""
+        with self:
             _call("cuStreamSynchronize", stream)
 
     def order(self, first: int, then: int) -> None:

@@ -1,6 +1,7 @@
 """Each library's device arrays: how to view them, where results live, and which stream to use."""
 
 import functools
+import math
 import sys
 import types
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from numba.cuda.cudadrv.devicearray import DeviceNDArray
 from numba.cuda.cudadrv.driver import MemoryPointer
 
 from nbquant import _dlpack
+from nbquant._blocks import Shape
 from nbquant._dtypes import UINT8, unsigned
 from nbquant._frameworks import export_through, from_dlpack_of, is_instance, is_small_float
 from nbquant.cuda import _driver
@@ -25,9 +27,7 @@ _LEGACY_STREAM = 1
 
 def take(value: Any) -> tuple[CudaDevice, DeviceArray]:
     """The device to work on, and a view of `value`. Raises BufferError if there can be none."""
-    if is_instance(value, "torch", "Tensor"):
-        array = _per_gpu(Torch, value.get_device()).view(value)
-    elif is_instance(value, "cupy", "ndarray"):
+    if is_instance(value, "cupy", "ndarray"):
         array = _per_gpu(CuPy, value.device.id).view(value)
     elif isinstance(value, DeviceNDArray):
         array = _view_of_numba(value)
@@ -38,6 +38,12 @@ def take(value: Any) -> tuple[CudaDevice, DeviceArray]:
         # Its stream may be destroyed along with it, so results must not be bound to that.
         return _per_gpu(Numba, array.memory.home.gpu.ordinal), array
     return array.memory.home, array
+
+
+def take_tensor(tensor: Any) -> tuple[CudaDevice, DeviceArray]:
+    """Like `take`, for torch."""
+    device = _per_gpu(Torch, tensor.get_device())
+    return device, device.view(tensor)
 
 
 @functools.cache
@@ -53,27 +59,39 @@ class Torch(CudaDevice):
         dtypes = [*map(np.dtype, "?bBhHiIqQefdFD"), *_dlpack.TYPE_CODES]
         self._dtypes = {getattr(torch, d.name): d for d in dtypes if hasattr(torch, d.name)}
         self._own_dtypes = {dtype: own for own, dtype in self._dtypes.items()}
+        # The public way to the stream takes longer than a launch.
+        self._raw_stream = getattr(
+            torch._C,
+            "_cuda_getCurrentRawStream",
+            lambda i: torch.cuda.current_stream(i).cuda_stream,
+        )
 
     def stream(self) -> int:
-        return int(self._torch.cuda.current_stream(self._place).cuda_stream)
+        return int(self._raw_stream(self.gpu.ordinal))
 
-    def reserve(self, size: int) -> tuple[Any, int]:
-        tensor = self._torch.empty(size, dtype=self._torch.uint8, device=self._place)
-        return tensor, tensor.data_ptr()
+    def allocate(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
+        own = self._own_dtypes.get(dtype) or self._own_dtypes[unsigned(dtype)]
+        tensor = self._torch.empty(shape, dtype=own, device=self._place)
+        return DeviceArray(Memory(tensor, self), tensor.data_ptr(), shape, dtype)
 
     def view(self, tensor: Any) -> DeviceArray:
         dtype = self._dtypes.get(tensor.dtype)
         try:
-            address, steps = tensor.data_ptr(), tensor.stride()
+            address, steps = tensor.data_ptr(), None if tensor.is_contiguous() else tensor.stride()
         except RuntimeError as error:
             raise BufferError(error) from None
         if dtype is None or (not address and tensor.numel()):
             raise BufferError(f"this {type(tensor).__name__} of {tensor.dtype} is not plain memory")
-        strides = tuple([step * dtype.itemsize for step in steps])
+        if address % dtype.itemsize:
+            raise BufferError(f"this one is not aligned to its {dtype.itemsize}-byte items")
+        strides = steps and tuple([step * dtype.itemsize for step in steps])
         return DeviceArray(Memory(tensor, self), address, tuple(tensor.shape), dtype, strides)
 
     def export(self, array: DeviceArray) -> Any:
-        array, torch, itemsize = self.owned(array), self._torch, array.dtype.itemsize
+        array = self.owned(array)
+        if not array.is_view:
+            return array.memory.owner
+        torch, itemsize = self._torch, array.dtype.itemsize
         storage = array.memory.owner.untyped_storage()
         dtype = self._own_dtypes.get(array.dtype, torch.uint8)
         offset = (array.address - storage.data_ptr()) // itemsize
@@ -95,10 +113,10 @@ class CuPy(CudaDevice):
     def stream(self) -> int:
         return int(self._cupy.cuda.get_current_stream(self.gpu.ordinal).ptr)
 
-    def reserve(self, size: int) -> tuple[Any, int]:
+    def allocate(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         with self._cupy.cuda.Device(self.gpu.ordinal):
-            array = self._cupy.empty(size, UINT8)
-        return array, array.data.ptr
+            array = self._cupy.empty(shape, unsigned(dtype))
+        return DeviceArray(Memory(array, self), array.data.ptr, shape, dtype)
 
     def view(self, array: Any) -> DeviceArray:
         return DeviceArray(
@@ -124,9 +142,10 @@ class Numba(CudaDevice):
     def stream(self) -> int:
         return int(self._stream)
 
-    def reserve(self, size: int) -> tuple[Any, int]:
+    def allocate(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
+        size = max(math.prod(shape), 1) * dtype.itemsize
         allocation = _driver.Allocation(self.gpu, size, self._stream)
-        return allocation, allocation.address
+        return DeviceArray(Memory(allocation, self), allocation.address, shape, dtype)
 
     def export(self, array: DeviceArray) -> Any:
         size = array.size * array.dtype.itemsize

@@ -1,31 +1,38 @@
 """Shares a grid out among threads. A plan never depends on the GPU, so neither do sums.
 
 A block is a box of elements, so in memory it is a set of equal *runs*. Aligned *windows* of one
-vector each cover a run, and a *team* of threads takes a block's windows in turn. The teams of
-one CTA are a *batch*. A large block is cut into *pieces*, which go to different batches.
+vector each cover a run, but for its ragged ends. A *team* of threads takes a block's windows, and
+each thread loads several of them in one *turn*. The teams of one CTA are a *batch*. A large block
+is cut into *pieces*, which go to different batches.
 
 Where neighbouring elements belong to different blocks, a team works *across* a vector of blocks.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from nbquant import _blocks
 from nbquant._blocks import Grid
-from nbquant._device import Job
+from nbquant._dtypes import INT32, INT64
 from nbquant._lanes import Static, static
 from nbquant.cuda._divisor import Divisor
-from nbquant.cuda._target import THREADS, VECTOR_BYTES
+from nbquant.cuda._emitter import VECTOR_BYTES
+from nbquant.cuda._target import THREADS
 
-#: Enough windows for one thread to hide its set-up.
-_WINDOWS_PER_THREAD = 4
+#: What a thread should be loading at any time, to hide the latency of memory.
+_TURN_BYTES = 64
+#: More values in a turn, or more lanes in a window, cost registers and compile time.
+_TURN_VALUES = 32
+_WIDEST = 8
+_DEEPEST = 8
+#: Enough turns for one thread to hide its set-up.
+_TURNS = 1
 #: Neighbouring threads should take this many elements in a row, which is a sector even of bytes.
 _LINE = 32
-#: More lanes than this would cost registers and compile time for little gain.
-_WIDEST = 8
-#: Blocks are cut into pieces until there are this many batches, several times what a GPU holds.
-_ENOUGH_BATCHES = 4096
+_ACROSS_LINE = 32
+_ACROSS_TURNS = 4
 #: A run with ragged ends needs this many vectors for wide accesses to pay.
 _LONG_RUN = 16
 
@@ -35,8 +42,12 @@ class Vectors(Static):
     """How a kernel accesses its inputs and outputs."""
 
     width: int
+    #: The windows in a turn.
+    depth: int
     #: Whether each lane belongs to a block of its own.
     across: bool
+    #: Whether a run may have elements outside its windows.
+    ragged: bool
     #: For each input, then each output: whether windows are aligned in it, so one access will do.
     wide: tuple[bool, ...]
 
@@ -70,11 +81,12 @@ class Seating(NamedTuple):
 
 
 class Plan(NamedTuple):
+    vectors: Vectors
     axes: tuple[Axis, ...]
-    #: Windows start this many elements before a multiple of the width.
-    phase: Any
+    #: The first element of the array at which a window could start.
+    origin: Any
+    runs: Any
     windows_per_run: Divisor
-    windows: Any
     seating: Seating
     #: For one piece of every block.
     teams: Any
@@ -82,35 +94,38 @@ class Plan(NamedTuple):
     pieces: Any
 
     @property
-    def all_batches(self) -> Any:
+    def ctas(self) -> Any:
         return self.batches.value * self.pieces
+
+    @property
+    def windows(self) -> Any:
+        return self.runs * self.windows_per_run.value
 
 
 #: An array's address modulo `VECTOR_BYTES`, and its item size.
-_Placement: TypeAlias = tuple[int, int]
+Placement: TypeAlias = tuple[int, int]
 
 
-def plan(grid: Grid, job: Job, least_piece: int | None) -> tuple[Vectors, Plan]:
-    """Pieces have at least `least_piece` elements. None keeps blocks whole."""
-    inputs, outputs = (
-        tuple([(array.address % VECTOR_BYTES, array.dtype.itemsize) for array in arrays])
-        for arrays in (job.inputs, job.outputs)
-    )
-    return _plan(grid, inputs, outputs, least_piece)
+class Arrays(NamedTuple):
+    """All that a plan needs to know of a job's inputs and outputs."""
+
+    inputs: tuple[Placement, ...]
+    outputs: tuple[Placement, ...]
 
 
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    grid: Grid,
-    inputs: tuple[_Placement, ...],
-    outputs: tuple[_Placement, ...],
-    least_piece: int | None,
-) -> tuple[Vectors, Plan]:
-    vectors, phase = _vectors(grid, inputs, outputs)
-    row, width = grid.axes[-1], vectors.width
-    run = width if vectors.across else row.block
-    lead = phase if run == grid.size or _in_whole_vectors(row, width) else width - 1
-    windows_per_run = -(-(lead + run) // width)
+def index_dtype(grid: Grid) -> np.dtype:
+    """32-bit indices take half the registers. Those of idle threads go beyond the grid's size."""
+    padded = math.prod(-(-axis.length // axis.block) * axis.block for axis in grid.axes)
+    return INT32 if max(padded, _blocks.last_index(grid.axes)) < 1 << 29 else INT64
+
+
+def plan(
+    grid: Grid, arrays: Arrays, most_ctas: int = 1, least_piece: int = 1, deepest: int = _DEEPEST
+) -> Plan:
+    """Blocks are cut, into `least_piece` elements or more, until there are `most_ctas`."""
+    row = grid.axes[-1]
+    across, (width, origin) = row.block == 1 < row.length, windows_for(grid, arrays)
+    run = width if across else row.block
     extents = [*(axis.block for axis in grid.axes[:-1]), run]
     axes = tuple(
         Axis(
@@ -122,53 +137,54 @@ def _plan(
         )
         for i, (axis, extent) in enumerate(zip(grid.axes, extents, strict=True))
     )
-    windows, teams = windows_per_run * math.prod(extents[:-1]), grid.blocks // vectors.blocks
+    runs, teams = math.prod(extents[:-1]), grid.blocks // (width if across else 1)
+    windows = runs * (run // width)
 
-    if vectors.across:
-        size = min(team_size(windows, _LINE), THREADS // _power_of_two(min(teams, _LINE // width)))
+    loaded = width * max(sum(itemsize for _, itemsize in arrays.inputs), 1)
+    depth = _power_of_two(min(_TURN_BYTES // loaded or 1, _TURN_VALUES // width, deepest))
+    per_thread = depth * (_ACROSS_TURNS if across else _TURNS)
+    if across:
+        side_by_side = _power_of_two(min(teams, _ACROSS_LINE // width))
+        size = min(team_size(windows, per_thread, _LINE), THREADS // side_by_side)
         seating = Seating.of(size, THREADS // size)
     else:
-        size = team_size(windows, width)
+        size = team_size(windows, per_thread, width)
         seating = Seating.of(size)
-    batches, pieces = seating.batches(teams), 1
-    if least_piece is not None:
-        most = min(windows // (size * _WINDOWS_PER_THREAD), -(-_ENOUGH_BATCHES // batches))
-        pieces = max(min(most, grid.size // grid.blocks // least_piece), 1)
-    return vectors, Plan(
-        axes,
-        phase,
-        Divisor.of(windows_per_run),
-        windows,
-        seating,
-        teams,
-        Divisor.of(batches),
-        pieces,
+    batches = seating.batches(teams)
+    most = min(-(-windows // (size * per_thread)), -(-most_ctas // batches))
+    pieces = max(min(most, grid.size // grid.blocks // least_piece), 1)
+
+    depth = min(depth, _power_of_two(-(-windows // size)))
+    ragged = origin > 0 or not _in_whole_vectors(row, width)
+    wide = tuple(
+        (at + origin * itemsize) % min(width * itemsize, VECTOR_BYTES) == 0
+        for at, itemsize in arrays.inputs + arrays.outputs
     )
+    vectors, per_run = Vectors(width, depth, across, ragged, wide), Divisor.of(run // width)
+    return Plan(vectors, axes, origin, runs, per_run, seating, teams, Divisor.of(batches), pieces)
 
 
-def team_size(windows: int, width: int) -> int:
+def team_size(windows: int, per_thread: int, width: int) -> int:
     """Few enough threads to keep each busy, but enough to take a line of elements together."""
-    wanted = max(-(-windows // _WINDOWS_PER_THREAD), min(windows, _LINE // width), 1)
+    wanted = max(-(-windows // per_thread), min(windows, _LINE // width), 1)
     return min(_power_of_two(wanted), THREADS)
 
 
-def _vectors(
-    grid: Grid, inputs: tuple[_Placement, ...], outputs: tuple[_Placement, ...]
-) -> tuple[Vectors, int]:
-    """The widest accesses that suit the grid, and the phase of their windows."""
-    row, arrays = grid.axes[-1], inputs + outputs
+def windows_for(grid: Grid, arrays: Arrays) -> tuple[int, int]:
+    """The widest windows that suit the grid, and their origin. The array holds at least one."""
+    row, (inputs, outputs) = grid.axes[-1], arrays
     across = row.block == 1 < row.length
-    single = min(_WIDEST, *(VECTOR_BYTES // itemsize for _, itemsize in arrays))
-    # Two loads for each window keep more bytes in flight. Two stores would split every sector.
+    single = min(_WIDEST, *(VECTOR_BYTES // itemsize for _, itemsize in inputs + outputs))
+    # A window may take two loads. Two stores would split every sector.
     double = min(_WIDEST, 2 * single, *(VECTOR_BYTES // itemsize for _, itemsize in outputs))
-    for width in (single, 1) if across else (double, single, 1):
-        is_long = not across and (row.block == grid.size or row.block >= _LONG_RUN * width)
+    for width in (single,) if across else (double, single):
+        # Windows follow the last array, an output if there is one: the cache repairs narrow loads.
+        at, itemsize = (inputs + outputs)[-1]
+        origin = 0 if across else -(at // itemsize) % width
+        is_long = not across and row.block >= _LONG_RUN * width
         if is_long or _in_whole_vectors(row, width):
-            break
-    # Windows follow the last array, an output if there is one: the cache repairs narrow loads.
-    phase = 0 if across else arrays[-1][0] // arrays[-1][1] % width
-    wide = [(at - phase * size) % min(width * size, VECTOR_BYTES) == 0 for at, size in arrays]
-    return Vectors(width, across, tuple(wide)), phase
+            return width, origin if is_long else 0
+    return 1, 0
 
 
 def _in_whole_vectors(row: _blocks.Axis, width: int) -> bool:

@@ -1,104 +1,156 @@
 """The kernels that run any `Step`. Each reads its inputs once and writes its outputs once."""
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbquant._arithmetic.step import Site, Step, Tally
 from nbquant._device import Job
-from nbquant._dtypes import INT64, UINT32, UINT64, unsigned
-from nbquant._lanes import Buffer, Lanes, constant
-from nbquant.cuda._control import each_cta, loop, when
-from nbquant.cuda._plan import Plan, Vectors
-from nbquant.cuda._target import THREADS, atomic, barrier, load, shared_memory, store, thread_index
+from nbquant._dtypes import COMPUTE_DTYPE, INT64, UINT32, UINT64
+from nbquant._lanes import Buffer, Lanes, concatenate, constant, iota
+from nbquant.cuda._control import Variable, loop, when
+from nbquant.cuda._divisor import Divisor, unravel
+from nbquant.cuda._plan import Plan
+from nbquant.cuda._target import (
+    THREADS,
+    atomic,
+    barrier,
+    load,
+    move,
+    prefetched,
+    shared_memory,
+    store,
+    thread_index,
+)
 from nbquant.cuda._team import Member, Totals, Visit, exchange_bytes
 
 
-def sweep(vectors: Vectors, plan: Plan, job: Job, totals: tuple[Buffer, ...]) -> None:
-    """Maps and reduces. `totals` have a row for each piece, and a column for each block."""
-    uniform = _load_uniform(job)
-    for batch in each_cta(plan.all_batches):
-        member = Member(vectors, plan, batch)
-        params = (*member.load_params(job.per_block), *uniform)
-        partial = Totals(job.step, vectors.blocks)
-        for visit in member.visits():
-            results = job.step.apply(Site(params, visit.position), *_read(vectors, job, visit))
-            _write(vectors, job, visit, results)
+def sweep(plan: Plan, job: Job, finish: Job | None = None) -> None:
+    """Maps and reduces. `finish` maps the totals, into a row for each piece."""
+    member, blocks = Member(plan), plan.vectors.blocks
+    params = (*member.load_params(job.per_block), *_load_uniform(job))
+    partial = Totals(job.step, blocks)
+    for visit, values in _values(plan, member, job.inputs):
+        results = job.step.apply(Site(params, visit.position), *values)
+        with when(visit.exists):
+            _write(plan, job, visit, results)
             partial.add(results[len(job.outputs) :])
-        combined = partial.combined(member)
-        at = member.piece * plan.teams * vectors.blocks + member.block
+    if finish is not None:
+        totals, at = partial.combined(member), member.piece * plan.teams * blocks + member.block
         with when(member.leads):
-            for total, value in zip(totals, combined, strict=True):
-                store(total, at, value)
+            results = finish.step.apply(Site(_load_uniform(finish), at.to(UINT64)), *totals)
+            for output, result in zip(finish.outputs, results, strict=True):
+                store(output, at, result.broadcast(blocks), False)
 
 
-def dynamic(vectors: Vectors, plan: Plan, statistic: Step, choose: Step, job: Job) -> None:
-    """`Device.run_dynamic` for blocks of one piece, which wait in shared memory for their scale."""
+class BlockAxis(NamedTuple):
+    """A `Grid`'s axis, with divisors."""
+
+    length: Divisor
+    block: Divisor
+    block_stride: Any
+    index_stride: Any
+
+
+def spread(plan: Plan, axes: tuple[BlockAxis, ...], straddles: bool, job: Job) -> None:
+    """Maps short blocks. The plan takes the array as one, and each window looks up its params.
+
+    If a window `straddles` blocks, each of its lanes does.
+    """
     uniform = _load_uniform(job)
-    (source,), width = job.inputs, vectors.width
-    first_slot = exchange_bytes(statistic, vectors.blocks) // source.dtype.itemsize
+
+    def read(visit: Visit) -> tuple[Lanes, list[Any], list[Buffer]]:
+        lanes = iota(visit.width, visit.at.dtype)
+        block = position = constant(0, lanes.dtype)
+        places = unravel(visit.at + lanes if straddles else visit.at, [a.length for a in axes])
+        for axis, place in zip(axes, places, strict=True):
+            block += axis.block.divide(place)[0] * axis.block_stride
+            position += place * axis.index_stride
+        if not straddles:
+            position += lanes * axes[-1].index_stride
+        params = [
+            p and [prefetched(p, block[i]) for i in range(block.width)] for p in job.per_block
+        ]
+        return position.bits.to(UINT64), params, _prefetch(plan, job.inputs, visit)
+
+    for visit, (position, params, inputs) in Member(plan).visits(read):
+        params = [p and _joined([load(lane, 0) for lane in p]) for p in params]
+        values = [load(registers, 0, visit.width) for registers in inputs]
+        results = job.step.apply(Site((*params, *uniform), position), *values)
+        with when(visit.exists):
+            _write(plan, job, visit, results)
+
+
+def _joined(lanes: list[Lanes]) -> Lanes:
+    half = len(lanes) // 2
+    return concatenate(_joined(lanes[:half]), _joined(lanes[half:])) if half else lanes[0]
+
+
+def dynamic(plan: Plan, statistic: Step, choose: Step, job: Job) -> None:
+    """`Device.run_dynamic` for blocks of one piece, which wait in shared memory for their scale."""
+    member, blocks, uniform = Member(plan, whole=True), plan.vectors.blocks, _load_uniform(job)
+    (source,) = job.inputs
+    first_slot = exchange_bytes(statistic, blocks) // source.dtype.itemsize
     held = shared_memory(source.dtype).view(source.dtype, first_slot)
-    bits = unsigned(source.dtype)
 
-    def slot(visit: Visit) -> Lanes:
-        return (visit.turn * THREADS + thread_index()) * width
+    def slot(number: Lanes) -> Lanes:
+        return (number * THREADS + thread_index()) * plan.vectors.width
 
-    def is_held(visit: Visit) -> bool:
-        """The few elements at the ragged ends of a run are read again instead."""
-        return visit.width == width
+    partial = Totals(statistic, blocks)
+    for visit, (registers,) in member.visits(functools.partial(_prefetch, plan, job.inputs)):
+        with when(visit.exists):
+            if visit.number is not None:
+                move(registers, 0, held, slot(visit.number), visit.width, True)
+            partial.add(statistic.apply(Site((), visit.position), load(registers, 0, visit.width)))
 
-    for batch in each_cta(plan.batches.value):
-        member = Member(vectors, plan, batch, whole=True)
-        partial = Totals(statistic, vectors.blocks)
-        for visit in member.visits():
-            if is_held(visit):
-                raw = load(source.view(bits), visit.at, width, vectors.wide[0])
-                store(held.view(bits), slot(visit), raw)
-            x = load(held, slot(visit), width) if is_held(visit) else load(source, visit.at)
-            partial.add(statistic.apply(Site((), visit.position), x))
+    site = Site(uniform[:1], member.block.to(UINT64))
+    chosen = iter(choose.apply(site, *partial.combined(member)))
+    params = tuple(None if a is None else next(chosen).to(a.dtype) for a in job.per_block)
+    with when(member.leads):
+        for array, param in zip(job.per_block, params, strict=True):
+            if array is not None and param is not None:
+                store(array, member.block, param.broadcast(blocks), False)
 
-        site = Site(uniform[:1], member.block.view(UINT64))
-        chosen = iter(choose.apply(site, *partial.combined(member)))
-        params = tuple(None if a is None else next(chosen).to(a.dtype) for a in job.per_block)
-        with when(member.leads):
-            for array, param in zip(job.per_block, params, strict=True):
-                if array is not None and param is not None:
-                    store(array, member.block, param.broadcast(vectors.blocks), False)
-
-        for visit in member.visits():
-            x = load(held, slot(visit), width) if is_held(visit) else load(source, visit.at)
-            results = job.step.apply(Site((*params, *uniform), visit.position), x)
-            _write(vectors, job, visit, results)
+    for visit, _ in member.visits(lambda visit: None, depth=1):
+        # The few elements at the ragged ends of a run are not held, but read again.
+        buffer, at = (source, visit.at) if visit.number is None else (held, slot(visit.number))
+        x = Variable(constant([0] * visit.width, COMPUTE_DTYPE[source.dtype]))
+        with when(visit.exists):
+            x.set(load(buffer, at, visit.width))
+        results = job.step.apply(Site((*params, *uniform), visit.position), x.get())
+        with when(visit.exists):
+            _write(plan, job, visit, results)
 
 
-def tally(vectors: Vectors, plan: Plan, job: Job, counts: Buffer) -> None:
+def tally(plan: Plan, job: Job, counts: Buffer) -> None:
     """Adds straight into `counts`, which start at zero. Integer sums are the same in any order."""
-    for batch in each_cta(plan.all_batches):
-        member = Member(vectors, plan, batch)
-        for lane, bin, weight in _entries(vectors, job, member):
-            block = member.block + (lane if vectors.across else 0)
-            atomic("add", counts, block * _bins(job) + bin.to(INT64), weight)
+    member = Member(plan)
+    for lane, bin, weight in _entries(plan, job, member):
+        block = member.block.to(INT64) + (lane if plan.vectors.across else 0)
+        atomic("add", counts, block * _bins(job) + bin.to(INT64), weight)
 
 
-def tally_in_shared(vectors: Vectors, plan: Plan, job: Job, counts: Buffer) -> None:
+def tally_in_shared(plan: Plan, job: Job, counts: Buffer) -> None:
     """Like `tally` where a batch has one block, which it counts in shared memory first."""
-    own, words, bins = shared_memory(INT64), shared_memory(UINT32), _bins(job)
-    for batch in each_cta(plan.all_batches):
-        member = Member(vectors, plan, batch)
-        for bin in loop(thread_index(), bins, THREADS):
-            store(own, bin, constant(0, INT64))
-        barrier()
-        for _, bin, weight in _entries(vectors, job, member):
-            # Shared memory has no 64-bit addition of its own, and carries are rare.
-            low = weight.to(UINT32)
-            carry = atomic("add", words, 2 * bin, low) + low < low
-            high = (weight >> 32).to(UINT32) + carry.to(UINT32)
-            with when(high != 0):
-                atomic("add", words, 2 * bin + 1, high)
-        barrier()
-        for bin in loop(thread_index(), bins, THREADS):
-            count = load(own, bin)
-            with when(count != 0):
-                atomic("add", counts, member.block * bins + bin.to(INT64), count)
+    member, bins = Member(plan), _bins(job)
+    # Shared memory has no 64-bit addition of its own, and carries are rare.
+    lows = shared_memory(UINT32)
+    highs = lows.view(UINT32, bins)
+    for word in loop(thread_index(), 2 * bins, THREADS):
+        store(lows, word, constant(0, UINT32))
+    barrier()
+    for _, bin, weight in _entries(plan, job, member):
+        low = weight.to(UINT32)
+        carry = atomic("add", lows, bin, low) + low < low
+        high = (weight >> 32).to(UINT32) + carry.to(UINT32)
+        with when(high != 0):
+            atomic("add", highs, bin, high)
+    barrier()
+    for bin in loop(thread_index(), bins, THREADS):
+        count = load(highs, bin).to(INT64) << 32 | load(lows, bin).to(INT64)
+        with when(count != 0):
+            atomic("add", counts, member.block.to(INT64) * bins + bin.to(INT64), count)
 
 
 def _bins(job: Job) -> int:
@@ -106,26 +158,33 @@ def _bins(job: Job) -> int:
     return job.step.bins
 
 
-def _entries(vectors: Vectors, job: Job, member: Member) -> Iterator[tuple[int, Lanes, Lanes]]:
+def _entries(plan: Plan, job: Job, member: Member) -> Iterator[tuple[int, Lanes, Lanes]]:
     """Loops over the lane, the bin and the weight of all that the thread has to count."""
     params = (*member.load_params(job.per_block), *_load_uniform(job))
-    for visit in member.visits():
-        pairs = job.step.apply(Site(params, visit.position), *_read(vectors, job, visit))
-        for bin, weight in pairs:
-            for lane in range(visit.width):
-                yield lane, bin.broadcast(visit.width)[lane], weight.broadcast(visit.width)[lane]
+    for visit, values in _values(plan, member, job.inputs):
+        pairs, width = job.step.apply(Site(params, visit.position), *values), visit.width
+        with when(visit.exists):
+            for (bin, weight), lane in itertools.product(pairs, range(width)):
+                yield lane, bin.broadcast(width)[lane], weight.broadcast(width)[lane]
 
 
 def _load_uniform(job: Job) -> tuple[Any, ...]:
     return tuple(load(param, 0) if isinstance(param, Buffer) else param for param in job.uniform)
 
 
-def _read(vectors: Vectors, job: Job, visit: Visit) -> list[Lanes]:
-    inputs = zip(job.inputs, vectors.wide, strict=False)
-    return [load(buffer, visit.at, visit.width, wide) for buffer, wide in inputs]
+def _prefetch(plan: Plan, inputs: Sequence[Buffer], visit: Visit) -> list[Buffer]:
+    pairs = zip(inputs, plan.vectors.wide, strict=False)
+    return [prefetched(buffer, visit.at, visit.width, wide) for buffer, wide in pairs]
 
 
-def _write(vectors: Vectors, job: Job, visit: Visit, results: Sequence[Lanes]) -> None:
-    outputs = zip(job.outputs, results, vectors.wide[len(job.inputs) :], strict=False)
+def _values(
+    plan: Plan, member: Member, inputs: Sequence[Buffer]
+) -> Iterator[tuple[Visit, list[Lanes]]]:
+    for visit, fetched in member.visits(functools.partial(_prefetch, plan, inputs)):
+        yield visit, [load(registers, 0, visit.width) for registers in fetched]
+
+
+def _write(plan: Plan, job: Job, visit: Visit, results: Sequence[Lanes]) -> None:
+    outputs = zip(job.outputs, results, plan.vectors.wide[len(job.inputs) :], strict=False)
     for buffer, result, wide in outputs:
         store(buffer, visit.at, result.broadcast(visit.width), wide)

@@ -1,24 +1,27 @@
 """A thread's part in a plan: which elements it visits, and how its team combines totals."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from nbquant._arithmetic.step import Step
-from nbquant._dtypes import INT32, INT64, UINT64
+from nbquant._dtypes import INT32, UINT8, UINT64
 from nbquant._lanes import Buffer, Lanes, constant, iota, maximum, minimum, where
-from nbquant.cuda._control import Variable, either, loop, when
+from nbquant.cuda._control import Variable, loop, when
 from nbquant.cuda._divisor import unravel
-from nbquant.cuda._plan import Plan, Seating, Vectors
+from nbquant.cuda._plan import Plan, Seating
 from nbquant.cuda._target import (
     THREADS,
     WARP,
     barrier,
+    cta_index,
     load,
     shared_memory,
     shuffle_xor,
     store,
     thread_index,
 )
+
+_Loaded = TypeVar("_Loaded")
 
 
 class Seat:
@@ -28,92 +31,130 @@ class Seat:
         """Teams are either runs of neighbouring threads, or `spaced` evenly over the CTA."""
         thread, one = thread_index(), constant(1, INT32)
         size_bits, spacing_bits = (bits.to(INT32) for bits in seating)
-        self.size, self.spacing = one << size_bits, one << spacing_bits
+        self.size, self.spacing = one << size_bits, one << spacing_bits if spaced else one
         if spaced:
             rank, place = thread >> spacing_bits, thread & self.spacing - 1
         else:
             rank, place = thread & self.size - 1, thread >> size_bits
-        team = (batch * THREADS >> seating.size_bits) + place.to(INT64)
+        team = batch * (one * THREADS >> size_bits).to(teams.dtype) + place.to(teams.dtype)
         #: False in the teams that pad the last batch, which must still reach every barrier.
         self.exists = team < teams
         self.team = minimum(team, teams - 1)
-        self.rank = rank.to(INT64)
+        self.rank = rank.to(teams.dtype)
         #: True in one thread of each team that exists.
         self.leads = self.exists & (rank == 0)
 
 
 class Visit(NamedTuple):
-    """A whole window, or one element of a window that sticks out of its run."""
+    """A window, or one element of a run's ragged end."""
 
     at: Lanes
     width: int
     #: The C-order index of each element.
     position: Lanes
-    #: How many windows the thread has had before this one.
-    turn: Lanes
+    #: How many windows the thread has had before this one. None at a ragged end.
+    number: Lanes | None
+    #: If False, the visit is safe to read, but must have no effect. Work that is done outside a
+    #: branch on this can be shared among the windows of a turn.
+    exists: Lanes
+
+
+class _Run(NamedTuple):
+    start: Lanes
+    stop: Lanes
+    #: Where its first window starts.
+    aligned: Lanes
+    #: The C-order index of its first element.
+    position: Lanes
 
 
 class Member(Seat):
-    """A seat in a batch of a `Plan`."""
+    """This thread's seat in a `Plan`."""
 
-    def __init__(self, vectors: Vectors, plan: Plan, batch: Lanes, whole: bool = False) -> None:
+    def __init__(self, plan: Plan, whole: bool = False) -> None:
         """`whole` promises that each block is one piece, which saves a division and registers."""
-        self._vectors = vectors
-        self._plan = plan._replace(pieces=constant(1, INT64)) if whole else plan
-        self.piece, batch = (constant(0, INT64), batch) if whole else plan.batches.divide(batch)
-        super().__init__(plan.seating, batch, plan.teams, vectors.across)
+        batch = cta_index().to(plan.teams.dtype)
+        self._zero = constant(0, batch.dtype)
+        self._plan = plan._replace(pieces=self._zero + 1) if whole else plan
+        self.piece, batch = (self._zero, batch) if whole else plan.batches.divide(batch)
+        super().__init__(plan.seating, batch, plan.teams, plan.vectors.across)
         #: The team's block, or the first of them.
-        self.block = self.team * vectors.blocks
+        self.block = self.team * plan.vectors.blocks
         places = unravel(self.team, [axis.teams for axis in plan.axes])
         self._corner = [n * axis.extent.value for n, axis in zip(places, plan.axes, strict=True)]
 
     def load_params(self, params: Sequence[Buffer | None]) -> tuple[Lanes | None, ...]:
-        width = self._vectors.blocks
+        width = self._plan.vectors.blocks
         return tuple(None if p is None else load(p, self.block, width, False) for p in params)
 
-    def visits(self) -> Iterator[Visit]:
-        """Loops over the thread's elements. The body is traced once for each width."""
-        plan, size = self._plan, self.size.to(INT64)
-        first = where(self.exists, self.piece * size + self.rank, plan.windows)
-        turn = Variable(constant(0, INT32))
-        for window in loop(first, plan.windows, plan.pieces * size):
-            yield from self._visits_in(window, turn.get())
-            turn.set(turn.get() + 1)
+    def visits(
+        self, read: Callable[[Visit], _Loaded], depth: int | None = None
+    ) -> Iterator[tuple[Visit, _Loaded]]:
+        """Loops over the thread's elements, and what `read` has prefetched for them.
 
-    def _visits_in(self, window: Lanes, turn: Lanes) -> Iterator[Visit]:
-        plan, width, across = self._plan, self._vectors.width, self._vectors.across
-        *outer, row = plan.axes
-        lengths = [axis.extent for axis in outer]
-        if across:
-            steps, window = unravel(window, lengths), constant(0, INT64)
+        All the reads of a turn come first, so that they wait for memory together. The loop's body
+        is traced once for each window of a turn, and once for the ragged ends.
+        """
+        plan, size = self._plan, self.size.to(self._zero.dtype)
+        depth = depth or plan.vectors.depth
+        first = where(self.exists, self.piece * depth * size + self.rank, plan.windows)
+        number = Variable(constant(0, INT32))
+        for window in loop(first, plan.windows, plan.pieces * depth * size):
+            turn = [self._window(window + i * size, number.get() + i) for i in range(depth)]
+            yield from [(visit, read(visit)) for visit in turn]
+            number.set(number.get() + depth)
+        if plan.vectors.ragged:
+            yield from ((visit, read(visit)) for visit in self._ragged_ends(size))
+
+    def _window(self, window: Lanes, number: Lanes) -> Visit:
+        plan, width = self._plan, self._plan.vectors.width
+        if plan.vectors.across:
+            run, within = self._run(window), self._zero
+        elif len(plan.axes) == 1:
+            run, within = self._run(self._zero), window
         else:
-            *steps, window = unravel(window, [*lengths, plan.windows_per_run])
-        row_start = row_index = constant(0, INT64)
+            which, within = plan.windows_per_run.divide(window)
+            run = self._run(which)
+        at = run.aligned + within * width
+        exists = at + width <= run.stop
+        if len(plan.axes) > 1 or plan.vectors.across:
+            exists &= window < plan.windows
+        return self._visit(run, at, exists, width, number)
+
+    def _ragged_ends(self, size: Lanes) -> Iterator[Visit]:
+        """Each run has a slot for each element that could lie before or after its windows."""
+        plan, width = self._plan, self._plan.vectors.width
+        slots = plan.runs * (2 * width)
+        first = where(self.exists, self.piece * size + self.rank, slots)
+        for slot in loop(first, slots, plan.pieces * size):
+            run, lane = self._run(slot >> width.bit_length()), slot & width - 1
+            tail = run.aligned + maximum(run.stop - run.aligned & -width, 0)
+            is_head = slot & width == 0
+            at = where(is_head, run.start, tail) + lane
+            exists = at < where(is_head, minimum(run.aligned, run.stop), run.stop)
+            yield self._visit(run, at, exists, 1, None)
+
+    def _run(self, number: Lanes) -> _Run:
+        plan, column = self._plan, self._corner[-1]
+        *outer, row = plan.axes
+        start, index = column, column * row.index_stride
         # The last block along an axis may be short.
-        inside = row_start == 0
+        length = minimum(row.extent.value, row.length - column)
+        steps = unravel(number, [axis.extent for axis in outer])
         for axis, corner, step in zip(outer, self._corner, steps, strict=False):
-            row_start += (corner + step) * axis.stride
-            row_index += (corner + step) * axis.index_stride
-            inside &= corner + step < axis.length
+            start += (corner + step) * axis.stride
+            index += (corner + step) * axis.index_stride
+            length = where(corner + step < axis.length, length, 0)
+        lead = plan.origin - start & plan.vectors.width - 1 if plan.vectors.ragged else 0
+        return _Run(start, start + length, start + lead, index)
 
-        def visit(at: Lanes, width: int) -> Visit:
-            position = row_index + (at - row_start + iota(width, INT64)) * row.index_stride
-            return Visit(at, width, position.view(UINT64), turn)
-
-        start = row_start + self._corner[-1]
-        if across:
-            with when(inside):
-                yield visit(start, width)
-            return
-        stop = where(inside, minimum(start + row.extent.value, row_start + row.length), start)
-        at = (start + plan.phase & -width) - plan.phase + window * width
-        with either((at >= start) & (at + width <= stop)) as (whole, ragged):
-            with whole:
-                yield visit(at, width)
-            with ragged:
-                if width > 1:
-                    for element in loop(maximum(at, start), minimum(at + width, stop)):
-                        yield visit(element, 1)
+    def _visit(
+        self, run: _Run, at: Lanes, exists: Lanes, width: int, number: Lanes | None
+    ) -> Visit:
+        columns = at - run.start + iota(width, at.dtype)
+        position = run.position + columns * self._plan.axes[-1].index_stride
+        at = where(exists, at, self._plan.origin)
+        return Visit(at, width, position.bits.to(UINT64), number, exists)
 
 
 class Totals:
@@ -131,26 +172,27 @@ class Totals:
     def combined(self, seat: Seat) -> list[Lanes]:
         """The team's totals, in every member, combined in a fixed order.
 
-        All the threads of the CTA must call this. It uses `exchange_bytes` of shared memory.
+        All the threads of the CTA must call this, once. It uses `exchange_bytes` of shared memory.
         """
-        if self._own:
-            for distance in loop(seat.spacing, seat.spacing * seat.size, None):
-                with either(distance < WARP) as branches:
-                    for branch, exchange in zip(branches, (shuffle_xor, _swap), strict=True):
-                        with branch:
-                            self.add([exchange(own.get(), distance) for _, own in self._own])
+        span = seat.spacing * seat.size
+        for distance in loop(seat.spacing, minimum(span, WARP), None):
+            self.add([shuffle_xor(own.get(), distance) for _, own in self._own])
+        with when(span > maximum(seat.spacing, WARP)):
+            self._combine_warps(maximum(seat.spacing, WARP), span)
         return [own.get() for _, own in self._own]
 
-
-def _swap(x: Lanes, distance: Lanes) -> Lanes:
-    """Like `shuffle_xor`, at any distance within the CTA."""
-    slots, thread = shared_memory(x.dtype), thread_index()
-    store(slots, thread * x.width, x)
-    barrier()
-    other = load(slots, (thread ^ distance) * x.width, x.width)
-    barrier()
-    return other
+    def _combine_warps(self, step: Lanes, span: Lanes) -> None:
+        thread, width, used, tables = thread_index(), self._blocks, 0, []
+        for total, own in self._own:
+            tables.append(shared_memory(UINT8).view(total.dtype, used))
+            used += THREADS * width * total.dtype.itemsize
+            store(tables[-1], thread * width, own.get())
+            own.set(constant(total.identity, total.dtype))
+        barrier()
+        first = thread & ~(span - step)
+        for member in loop(first, first + span, step):
+            self.add([load(table, member * width, width) for table in tables])
 
 
 def exchange_bytes(step: Step, blocks: int = 1) -> int:
-    return THREADS * blocks * max((total.dtype.itemsize for total in step.totals), default=0)
+    return THREADS * blocks * sum(total.dtype.itemsize for total in step.totals)

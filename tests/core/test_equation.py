@@ -60,6 +60,17 @@ def test_formats_and_dtypes(device, format, zero, dtype, options):
     check(device, format, zero, dtype, **options)
 
 
+@pytest.mark.parametrize("format", [nq.int16, nq.int32, nq.float8_e5m2], ids=str)
+def test_scales_and_values_of_every_magnitude(device, format):
+    """A GPU multiplies by the reciprocal and corrects, which must not overflow or underflow."""
+    powers = 2.0 ** np.r_[-149:-120, -120:120:16, 120:128]
+    scale = np.outer(powers, [1, 1.37, 2 - 2.0**-23]).ravel()
+    qp = nq.QParams(format, scale, axis=0)
+    anything = np.tile(np.r_[powers, -1.7 * powers].astype(np.float32), (scale.size, 1))
+    x = np.hstack([tie_heavy(qp, (scale.size, 24)), anything])
+    check_rounding(device, x, qp)
+
+
 @pytest.mark.parametrize("rounding", ["nearest_away", "nearest_up"])
 def test_adding_a_half_does_not_round_twice(device, rounding):
     below_half = np.nextafter(np.float32(0.5), np.float32(0))

@@ -8,6 +8,7 @@ import ctypes
 import ctypes.util
 import operator
 
+import ml_dtypes
 import numpy as np
 
 TYPES = {"pred": np.dtype(bool)} | {
@@ -163,8 +164,30 @@ def _conversion(rounding, to, source):
     return saturate
 
 
+def _narrow_pair(dtype, saturates):
+    """The first source goes to the upper half. NaN has all its bits set but the sign."""
+    size = np.dtype(dtype).itemsize
+    limit = float(ml_dtypes.finfo(dtype).max) if saturates else np.inf
+
+    def narrow(x):
+        bits = np.clip(x, -limit, limit).astype(dtype).view(f"u{size}").astype(f"u{2 * size}")
+        return np.where(np.isnan(x), (1 << 8 * size - 1) - 1, bits)
+
+    return lambda high, low: narrow(high) << 8 * size | narrow(low)
+
+
+_PAIRS = {
+    "cvt.rn.f16x2.f32": _narrow_pair(np.float16, False),
+    "cvt.rn.bf16x2.f32": _narrow_pair(ml_dtypes.bfloat16, False),
+    "cvt.rn.satfinite.e4m3x2.f32": _narrow_pair(ml_dtypes.float8_e4m3fn, True),
+    "cvt.rn.satfinite.e5m2x2.f32": _narrow_pair(ml_dtypes.float8_e5m2, True),
+}
+
+
 def meaning(opcode, count):
     """The function of an instruction with `count` sources, and the dtype of each."""
+    if opcode in _PAIRS:
+        return _PAIRS[opcode], [TYPES["f32"]] * 2
     if opcode.endswith("16x2"):
         function, (half, *_) = meaning(opcode[:-2], count)
         return (lambda *pairs: function(*(x.view(half) for x in pairs)).view(U32)), [U32] * count

@@ -72,10 +72,9 @@ class Kernel:
             if opcode.startswith(("bra", "ret")):
                 self.blocks.append([])
 
-    def launch(self, words, ctas, threads, shared_bytes=0, traffic=None, only=np.s_[:]):
-        """`only` runs just those CTAs of the launch."""
+    def launch(self, words, ctas, threads, shared_bytes, traffic, chosen):
+        """Runs the `chosen` ones among `ctas`."""
         self.memory.snapshot()
-        chosen = range(ctas)[only]
         for start in range(0, len(chosen), _CTAS_AT_ONCE):
             batch = chosen[start : start + _CTAS_AT_ONCE]
             with np.errstate(all="ignore"):

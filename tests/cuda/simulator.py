@@ -24,6 +24,7 @@ from tests.cuda.memory import GlobalMemory
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 #: The major compute capability to pretend to have. From 10 on, NVVM is a different compiler.
 _GENERATION = int(os.environ.get("NBQUANT_TEST_GENERATION", 9))
+_SHARED_BYTES = 99 << 10
 
 
 class Launch(NamedTuple):
@@ -39,6 +40,10 @@ def ptx_of(program, architecture):
         return _compiler.compile_ptx(program, architecture).encode()
 
     return _compiler.cached(f"ptx {architecture}", program, build).decode()
+
+
+def _words_at(address, count):
+    return list((ctypes.c_int64 * count).from_address(address))
 
 
 def _succeeds(function):
@@ -62,8 +67,9 @@ class Driver:
         self.memory, self.lock = GlobalMemory(), threading.RLock()
         self.allocations, self._thread, self._events = {}, threading.local(), itertools.count(1)
         self.calls = self.launches = None
-        #: A slice that picks the CTAs of each launch that run.
-        self.only = slice(None)
+        self._shared_limits = {}
+        #: Picks the CTAs that run, given the number in a launch.
+        self.only = range
         #: Whether events are reported as not yet reached.
         self.busy = False
 
@@ -105,7 +111,12 @@ class Driver:
 
     @_succeeds
     def cuDeviceGetAttribute(self, attribute, device):
-        return {"MAJOR": _GENERATION, "MINOR": 0}[attribute.name.rpartition("CAPABILITY_")[2]]
+        known = {
+            "COMPUTE_CAPABILITY_MAJOR": _GENERATION,
+            "COMPUTE_CAPABILITY_MINOR": 0,
+            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": _SHARED_BYTES,
+        }
+        return known[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     @_succeeds
     def cuDevicePrimaryCtxRetain(self, device):
@@ -162,17 +173,25 @@ class Driver:
         return module
 
     @_succeeds
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+        assert value <= _SHARED_BYTES
+        self._shared_limits[function] = value
+
+    @_succeeds
     def cuLaunchKernel(self, function, *arguments):
-        ctas, _, _, threads, _, _, shared_bytes, stream, pointers, _ = arguments
+        ctas, _, _, threads, _, _, shared_bytes, stream, _, extra = arguments
         program, kernel, ordinal = function
         assert ordinal == self._ordinal
         assert 0 < ctas < 2**31
         assert re.search(rf"\.maxntid {threads}\b", kernel.ptx)
-        assert shared_bytes <= 48 << 10
-        pointers = (ctypes.POINTER(ctypes.c_int64) * len(kernel.params)).from_address(pointers)
+        assert shared_bytes <= self._shared_limits.get(function, 48 << 10)
+        first_tag, params, second_tag, size, end = _words_at(extra, 5)
+        assert (first_tag, second_tag, end) == (1, 2, 0)
+        assert _words_at(size, 1) == [8 * len(kernel.params)]
         traffic = None if self.launches is None else Traffic()
-        words = [pointer[0] for pointer in pointers]
-        kernel.launch(words, ctas, threads, shared_bytes, traffic, self.only)
+        words = _words_at(params, len(kernel.params))
+        kernel.launch(words, ctas, threads, shared_bytes, traffic, self.only(ctas))
         if traffic:
             self.launches.append(Launch(program, kernel.ptx, ctas, stream, traffic))
 

@@ -7,6 +7,7 @@ import pytest
 
 import nbquant as nq
 from nbquant.cuda import _driver
+from tests.cuda.families import forget_launches
 from tests.cuda.instructions import PtxError, meaning
 from tests.cuda.simulator import ptx_of
 from tests.support import assert_same, normal
@@ -15,7 +16,7 @@ X = normal(8192)
 
 
 def quantize(x):
-    return nq.fake_quantize(x, nq.QParams("int8", 0.05))
+    return nq.fake_quantize(x, nq.QParams("int8", 0.05), return_mask=True)[0]
 
 
 def smallest(x):
@@ -39,17 +40,19 @@ def plant(monkeypatch):
 
         monkeypatch.setattr(_driver, "machine_code", faulty)
         monkeypatch.setattr(_driver.gpu(0), "_functions", {})
+        forget_launches()
 
-    return edit
+    yield edit
+    forget_launches()
 
 
 _WIDE_LOAD = r"(ld\.global\.v4.*\[%rd\d+)\]"
 FAULTS = {
     "unknown opcode": (quantize, r"cvt\.rni\.f32\.f32", "sin.approx.f32", "unknown opcode"),
-    "approximate division": (quantize, r"div\.rn", "div.approx", "unknown opcode div.approx"),
+    "approximate division": (quantize, r"rcp\.rn", "rcp.approx", "unknown opcode rcp.approx"),
     "fusable product": (quantize, r"mul\.rn\.f32", "mul.f32", "unknown opcode mul.f32"),
     "flush to zero": (quantize, r"cvt\.rni\.", "cvt.rni.ftz.", "unknown opcode"),
-    "read past the end": (quantize, _WIDE_LOAD, r"\1+16]", "out of bounds"),
+    "read past the end": (quantize, _WIDE_LOAD, r"\1+16384]", "out of bounds"),
     "write before the start": (
         quantize,
         r"(st\.global\.v4.*%rd\d+)\]",
@@ -57,7 +60,7 @@ FAULTS = {
         "out of bounds",
     ),
     "misaligned load": (quantize, _WIDE_LOAD, r"\1+4]", "misaligned"),
-    "past shared memory": (smallest, r"(st\.shared.*%rd?\d+)\]", r"\1+4]", "out of bounds"),
+    "past shared memory": (smallest, r"(st\.shared.*%rd?\d+)\]", r"\1+2048]", "out of bounds"),
     "unwritten shared memory": (smallest, r"st\.shared.*;", "", "nobody wrote"),
     "part of a warp": (smallest, r"(shfl\.sync.*, )\S+;", r"\g<1>65535;", "whole warp"),
     "barrier in a branch": (quantize, r"ld\.global\.v4", r"bar.sync 0; \g<0>", "deadlock"),
@@ -68,16 +71,20 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_found(device, plant, fault):
     call, pattern, replacement, message = FAULTS[fault]
-    x = X[:8000] if message == "deadlock" else X
+    x = X[:100] if message == "deadlock" else X
     assert_same(device.get(call(device.put(x))), call(x))
     plant(pattern, replacement)
     with pytest.raises(PtxError, match=message):
         call(device.put(x))
 
 
-@pytest.mark.parametrize("number", [0, 1])
+_BARRIER = r"(?s)bar\.sync\s+0;"
+
+
 @pytest.mark.parametrize(
-    "pattern", [r"bar\.sync\s+0;", r"(?s)bar\.sync\s+0;(?=.*atom\.global)"], ids=["fold", "tally"]
+    ("pattern", "number"),
+    [(_BARRIER, 0), *((_BARRIER + r"(?=.*atom\.global)", number) for number in (0, 1))],
+    ids=["fold", "before a tally", "after a tally"],
 )
 def test_a_missing_barrier_is_found(device, plant, pattern, number):
     plant(pattern, "", number)
@@ -104,6 +111,8 @@ CORNERS = [
     ("cvt.rzi.s32.f32", (_NAN,), np.int32(0)),
     ("cvt.rni.f32.f32", (2.5,), np.float32(2)),
     ("cvt.rn.f16.f32", (65520,), np.float16(np.inf)),
+    ("cvt.rn.bf16x2.f32", (1 + 2**-8, _NAN), np.uint32(0x3F807FFF)),
+    ("cvt.rn.satfinite.e5m2x2.f32", (-np.inf, 1), np.uint16(0xFB3C)),
     ("setp.ne.f32", (_NAN, 1), np.False_),
     ("setp.neu.f32", (_NAN, 1), np.True_),
     ("shl.b32", (1, 256), np.uint32(0)),

@@ -1,4 +1,4 @@
-"""Beyond 2**31 elements. Only the last CTA runs, so only a few pages are ever touched."""
+"""Beyond 2**31 elements. Only the first and last CTA run, so only a few pages are ever touched."""
 
 import numpy as np
 import pytest
@@ -13,8 +13,7 @@ SHAPE = (2**20 + 1, 4096)
 @pytest.fixture
 def arrays(driver, monkeypatch):
     """Makes an untouched array of that dtype and shape, as the host and the device see it."""
-    monkeypatch.setattr("nbquant.cuda._device._MOST_CTAS", 2**31 - 1)
-    monkeypatch.setattr(driver, "only", slice(-1, None))
+    monkeypatch.setattr(driver, "only", lambda ctas: [0, ctas - 1])
 
     def make(dtype, shape=SHAPE):
         size = np.prod(shape) * np.dtype(dtype).itemsize
@@ -26,19 +25,21 @@ def arrays(driver, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("granularity", "shape"), [({"axis": 0}, SHAPE[:1]), ({"block": (2, 4088)}, (2**19 + 1, 2))]
+    ("granularity", "shape"), [({"axis": 0}, SHAPE[:1]), ({"block": (2, 512)}, (2**19 + 1, 8))]
 )
 def test_the_last_row_is_quantized_with_its_own_scale(arrays, granularity, shape):
     (x, on_device), (codes, out) = arrays(np.float32), arrays(np.int8)
     x[-1] = 12
-    scale = np.ones(shape)
+    scale = np.ones(shape, np.float32)
     scale[-1] = 3
     nq.quantize(on_device, nq.QParams("int8", scale, **granularity), out=out)
     assert (codes[-1, -8:] == 4).all()
 
 
 def test_the_tail_of_a_tensor_is_reached(arrays):
-    (x, on_device), (codes, out) = (arrays(dtype, (2**32 - 3,)) for dtype in (np.float32, np.int8))
+    (x, on_device), (codes, out) = (
+        arrays(dtype, (2**32 + 4099,)) for dtype in (np.float32, np.int8)
+    )
     x[-100:] = 12
     nq.quantize(on_device, nq.QParams("int8", 3), out=out)
     assert (codes[-100:] == 4).all()
@@ -54,16 +55,19 @@ def test_noise_follows_the_whole_index(arrays):
     assert (y[-1] != nq.fake_quantize_dynamic(x[-1:], scheme, seed=1)).mean() > 0.4
 
 
-def test_the_last_bytes_are_decoded(arrays):
+def test_the_last_bytes_are_decoded(arrays, monkeypatch):
+    monkeypatch.setattr("nbquant.cuda._launches._REDUCING_CTAS", 2**31 - 1)
     (data, on_device), (y, out) = arrays(np.uint8, (SHAPE[0], 4104)), arrays(np.float32)
     data[-1] = nq.encode(np.linspace(0, 1, 4096), "rowwise8")
     nq.decode(on_device, "rowwise8", out=out)
-    np.testing.assert_array_equal(y[-1, -2048:], nq.decode(data[-1], "rowwise8")[-2048:])
+    np.testing.assert_array_equal(y[-1, -1024:], nq.decode(data[-1], "rowwise8")[-1024:])
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 4096, 50257, 2**31 - 1, 2**32 + 1, 2**62 + 1])
 def test_divisors_are_exact_up_to_the_largest_index(value):
-    _, multiplier, shift = Divisor.of(value)
-    last = (2**63 - 1) // value * value
-    for n in (0, value - 1, value, last - 1, last, 2**63 - 1):
-        assert 2 * n * (multiplier % 2**64) >> 64 >> shift == n // value
+    _, shift, *multipliers = Divisor.of(value)
+    for bits, multiplier in zip((32, 64), multipliers, strict=True):
+        largest = 2 ** (bits - 1) - 1
+        last = largest // value * value
+        for n in (0, value - 1, value, last - 1, last, largest) if last else ():
+            assert 2 * n * (multiplier % 2**bits) >> bits >> shift == n // value

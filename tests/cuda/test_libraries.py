@@ -4,7 +4,6 @@ import functools
 import gc
 import subprocess
 import sys
-import types
 import weakref
 
 import numpy as np
@@ -129,17 +128,16 @@ def torch(driver, monkeypatch):
         driver.memory.add_range(storage, storage.data_ptr(), storage.nbytes())
         return tensor
 
-    def reserve(size):
-        owner, address = _libraries.Torch.reserve(library, size)
-        return visible(owner), address
+    def allocate(shape, dtype):
+        array = _libraries.Torch.allocate(library, shape, dtype)
+        visible(array.memory.owner)
+        return array
 
-    monkeypatch.setattr(library, "reserve", reserve)
+    monkeypatch.setattr(library, "allocate", allocate)
+    monkeypatch.setattr(library, "_raw_stream", lambda ordinal: 22)
     monkeypatch.setattr(_libraries, "_per_gpu", lambda kind, ordinal: library)
     monkeypatch.setattr(
-        _frameworks.Torch, "take", lambda _, name, x: _intake.take(name, visible(x.detach()))
-    )
-    monkeypatch.setattr(
-        torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=22)
+        _frameworks.Torch, "take", lambda _, name, x: _intake.take_tensor(name, visible(x.detach()))
     )
     return torch
 
@@ -169,7 +167,7 @@ def test_torch_autograd(driver, torch):
 
 
 def test_torch_gets_a_scale_that_another_library_cached(device, torch):
-    qp, home = nq.QParams("int8", 0.25), _intake.take("x", torch.zeros(1))[0]
+    qp, home = nq.QParams("int8", 0.25), _intake.take_tensor("x", torch.zeros(1))[0]
     nq.quantize(device.put(X), qp)
     assert home.export(qp._on(home).block).item() == 0.25
 
@@ -188,6 +186,15 @@ def test_chosen_scales_never_wait_for_the_host(device, driver):
         assert not {"cuStreamSynchronize", "cuMemcpyDtoHAsync"} & set(names(calls))
         histogram.qparams()
         assert "cuStreamSynchronize" in names(calls)
+
+
+def test_a_copy_of_qparams_is_complete_before_another_stream_can_use_it(device, driver):
+    x, qp = device.put(X), nq.QParams("int8", 0.05)
+    with driver.recording() as (calls, _):
+        for handle in (33, 44):
+            nq.quantize(x.bind(Stream(CUstream(handle))), qp)
+    steps = ["cuMemcpyHtoDAsync", "cuStreamSynchronize", "cuLaunchKernel", "cuLaunchKernel"]
+    assert [name for name in names(calls) if name in steps] == steps
 
 
 def test_the_second_gpu_and_mixed_devices(device):
@@ -267,7 +274,8 @@ def test_compiling_leaves_numpy_as_it_was():
 import numba.np.arrayobj
 if np.__dict__.pop("row_stack", None):
     np.__all__.remove("row_stack")
-from nbquant.cuda._compiler import bind, compile_ptx
-print(".entry" in compile_ptx(bind(lambda n: None, 1)[0], (9, 0)), hasattr(np, "row_stack"))
+from nbquant.cuda._compiler import Program, compile_ptx
+program = Program(lambda n: None, (tuple, int), np.dtype("int64"), (tuple,))
+print(".entry" in compile_ptx(program, (9, 0)), hasattr(np, "row_stack"))
 """
     assert output_of(code) == "True False\n"

@@ -7,7 +7,7 @@ import pytest
 
 import nbquant as nq
 from nbquant.cuda import _compiler, _driver
-from tests.cuda.families import FAMILIES, launches_of
+from tests.cuda.families import FAMILIES, forget_launches, launches_of
 from tests.cuda.simulator import ptx_of
 
 _WIDE = r"\.global\.(v4\.[bsuf]32|v2\.[bsuf]64)"
@@ -41,7 +41,9 @@ def test_a_clamp_to_zero_gives_positive_zero(device, monkeypatch, generation):
     """Each generation has its own compiler, and the newer one likes to turn clamps into `min`."""
     monkeypatch.setattr(_driver.gpu(0), "_architecture", (generation, 0))
     monkeypatch.setattr(_driver.gpu(0), "_functions", {})
+    forget_launches()
     y = nq.fake_quantize(device.put(np.float32([-0.2, -0.0, 3] * 3)), nq.QParams("int1", 1))
+    forget_launches()
     assert device.get(y).tobytes() == bytes(36)
 
 

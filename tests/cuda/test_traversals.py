@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbquant as nq
-from nbquant.cuda import _device
+from nbquant.cuda import _launches
+from tests.cuda.families import forget_launches
 from tests.support import assert_same, normal, permuted, strided
 
 GRIDS = {
@@ -67,6 +68,15 @@ def test_each_kind_of_grid(device, grid, dtype):
 def test_unaligned_input(device, grid):
     shape, granularity = GRIDS[grid]
     check_against_cpu(device, shifted(normal(shape), 3), **granularity)
+
+
+@pytest.mark.parametrize("grid", ["tensor in pieces", "odd rows", "columns", "tiles", "boxes"])
+def test_64_bit_indices(device, monkeypatch, grid):
+    monkeypatch.setattr(_launches, "index_dtype", lambda grid: np.dtype(np.int64))
+    shape, granularity = GRIDS[grid]
+    forget_launches()
+    check_against_cpu(device, normal(shape), **granularity)
+    forget_launches()
 
 
 @settings(max_examples=40)
@@ -138,8 +148,15 @@ def test_a_bin_carries_beyond_32_bits(device):
     assert observer.histogram[[0, -1]].tolist() == [69_999, 1]
 
 
-def test_a_few_ctas_loop_over_all_the_work(device, monkeypatch):
-    monkeypatch.setattr(_device, "_MOST_CTAS", 2)
+@pytest.fixture
+def tiny_gpu(monkeypatch):
+    monkeypatch.setattr(_launches, "_REDUCING_CTAS", 2)
+    forget_launches()
+    yield
+    forget_launches()
+
+
+def test_a_few_ctas_loop_over_all_the_work(device, tiny_gpu):
     x = normal((9, 2176))
     check_against_cpu(device, strided(x), axis=0)
     observer = nq.HistogramObserver(nq.Scheme("int8", axis=0), 16)

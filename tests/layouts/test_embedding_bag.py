@@ -70,6 +70,9 @@ def test_no_indices_or_no_bags(device):
     [
         (([0, 3], [0]), "indices must be from 0 to 2, not 3 at index 1"),
         (([-1], [0]), "indices must be from 0 to 2, not -1 at index 0"),
+        (([0, 2**40], [0, 1]), "indices must be from 0 to 2, not 1099511627776 at index 1"),
+        (([7], []), "indices must be from 0 to 2, not 7 at index 0"),
+        (([0, 1], [0, -(2**40), 1]), "offsets .* not -1099511627776 at index 1"),
         (([0, 1], [1]), "offsets must start at 0 .* not 1 at index 0"),
         (([0, 1], [0, 2, 1]), "offsets .* not 1 at index 2"),
         (([0, 1], [0, 3]), "offsets .* at most 2, .* not 3 at index 1"),
@@ -82,3 +85,18 @@ def test_bad_bags(device, arguments, message):
     data = device.put(nq.encode(np.ones((3, 4), np.float32), "rowwise8"))
     with pytest.raises(ValueError, match=message):
         nq.embedding_bag(data, "rowwise8", *arguments)
+
+
+def test_a_bad_index_leaves_out_untouched(device):
+    data = device.put(nq.encode(np.ones((3, 4), np.float32), "rowwise8"))
+    out = device.put(np.full((2, 4), 9, np.float32))
+    with pytest.raises(ValueError, match="not 3 at index 1"):
+        nq.embedding_bag(data, "rowwise8", [0, 3], [0, 1], out=out)
+    assert (device.get(out) == 9).all()
+
+
+def test_a_table_without_rows_takes_no_index(device):
+    data = device.put(np.empty((0, 12), np.uint8))
+    assert device.get(nq.embedding_bag(data, "rowwise8", [], [0])).tolist() == [[0] * 4]
+    with pytest.raises(ValueError, match=r"indices must be .* not 0 at index 0"):
+        nq.embedding_bag(data, "rowwise8", [0], [0])

@@ -30,6 +30,16 @@ def test_every_float32_is_divided_and_rounded_as_by_torch(torch, scale):
         assert ((y == expected) | y.isnan() & expected.isnan()).all()
 
 
+def test_every_mantissa_gives_the_rounded_quotient(torch):
+    """These quotients are whole numbers, so their codes show every bit."""
+    x = (torch.arange(1 << 23, 1 << 24, device="cuda") * 2.0).expand(32, -1).contiguous()
+    scales = np.random.default_rng(0).uniform(1, 2, (128, 32)).astype(np.float32)
+    scales[0] = np.float32([1, 2]).repeat(16) + np.r_[0:16, -16:0] * 2.0**-23
+    for scale in torch.from_numpy(scales).cuda():
+        codes = nq.quantize(x, nq.QParams("int32", scale, axis=0))
+        assert torch.equal(codes, (x / scale[:, None]).int())
+
+
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
 @pytest.mark.parametrize("scale", [1.0, 0.3])
 def test_every_float32_gets_torchs_float8(torch, name, scale):

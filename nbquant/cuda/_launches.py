@@ -1,0 +1,128 @@
+"""Chooses the kernel and the plan for a job. Shapes recur, so each choice is made once."""
+
+import functools
+
+from nbquant._arithmetic.step import Step, Tally
+from nbquant._blocks import Grid, grid_of
+from nbquant._device import Job
+from nbquant._dtypes import INT64
+from nbquant._layouts.bits import RowStep
+from nbquant._layouts.layout import Layout
+from nbquant.cuda import _codec, _copy, _sweep
+from nbquant.cuda._divisor import Divisor
+from nbquant.cuda._driver import Launch
+from nbquant.cuda._emitter import VECTOR_BYTES
+from nbquant.cuda._plan import Arrays, Placement, Seating, index_dtype, plan, team_size, windows_for
+from nbquant.cuda._target import SHARED_BYTES, THREADS
+from nbquant.cuda._team import exchange_bytes
+
+#: A piece of a block must bring this many values for each of its totals to be worth merging.
+_VALUES_PER_TOTAL = 16
+#: A reduction is cut into this many CTAs, several times what a GPU holds.
+_REDUCING_CTAS = 4096
+_MAPPING_CTAS = 1 << 30
+#: In a shorter run a thread would not have enough windows to load together.
+_SHORT_RUN = 1024
+_STRADDLING_DEPTH = 2
+_TRANSCODE_TURNS = 4
+_ENCODE_PIECES = 2
+
+Placements = tuple[Placement, ...]
+_remembered = functools.lru_cache(maxsize=4096)
+
+
+def placements(job: Job) -> Placements:
+    return tuple([(a.address % VECTOR_BYTES, a.dtype.itemsize) for a in job.inputs + job.outputs])
+
+
+def _split(placed: Placements, inputs: int) -> Arrays:
+    return Arrays(placed[:inputs], placed[inputs:])
+
+
+@_remembered
+def mapping(grid: Grid, placed: Placements, inputs: int) -> Launch:
+    """Takes the job."""
+    arrays, row, flat = _split(placed, inputs), grid.axes[-1], grid_of((grid.size,))
+    width, origin = windows_for(flat, arrays)
+    straddles = any(n % width for n in (row.length, row.block, origin))
+    has_long_runs = row.block >= _SHORT_RUN or row.block == 1
+    if grid.blocks == 1 or ((has_long_runs or straddles) and windows_for(grid, arrays)[0] > 1):
+        shares = plan(grid, arrays, _MAPPING_CTAS)
+        return Launch(_sweep.sweep, shares.ctas, 0, (shares,), index_dtype(grid))
+    shares = plan(flat, arrays, _MAPPING_CTAS, deepest=_STRADDLING_DEPTH if straddles else 4)
+    axes = tuple(
+        _sweep.BlockAxis(Divisor.of(length), Divisor.of(block), *strides)
+        for length, block, *strides in grid.axes
+    )
+    return Launch(_sweep.spread, shares.ctas, 0, (shares, axes, straddles), index_dtype(grid))
+
+
+@_remembered
+def reduction(
+    step: Step, grid: Grid, placed: Placements, inputs: int, whole: bool
+) -> tuple[Launch, int]:
+    """Takes the job and the one that finishes it. Also returns the pieces in each block."""
+    shares = plan(grid, _split(placed, inputs), 1 if whole else _REDUCING_CTAS, _VALUES_PER_TOTAL)
+    shared_bytes = exchange_bytes(step, shares.vectors.blocks)
+    launch = Launch(_sweep.sweep, shares.ctas, shared_bytes, (shares,), index_dtype(grid))
+    return launch, shares.pieces
+
+
+@_remembered
+def dynamic(statistic: Step, choose: Step, grid: Grid, placed: Placements) -> Launch:
+    """Takes the job. It may need more shared memory than there is."""
+    shares, (_, itemsize) = plan(grid, _split(placed, 1)), placed[0]
+    windows_each = -(-shares.windows >> shares.seating.size_bits)
+    held_bytes = windows_each * THREADS * shares.vectors.width * itemsize
+    shared_bytes = exchange_bytes(statistic, shares.vectors.blocks) + held_bytes
+    operands = (shares, statistic, choose)
+    return Launch(_sweep.dynamic, shares.ctas, shared_bytes, operands, index_dtype(grid))
+
+
+@_remembered
+def tally(step: Tally, grid: Grid, placed: Placements) -> Launch:
+    """Takes the job and the counts."""
+    shares = plan(grid, Arrays(placed, ()), _REDUCING_CTAS, _VALUES_PER_TOTAL * step.bins // 4)
+    kernel, shared_bytes = _sweep.tally_in_shared, step.bins * INT64.itemsize
+    fills_cta = not shares.vectors.across and 1 << shares.seating.size_bits == THREADS
+    if not fills_cta or shared_bytes > SHARED_BYTES:
+        kernel, shared_bytes = _sweep.tally, 0
+    return Launch(kernel, shares.ctas, shared_bytes, (shares,), index_dtype(grid))
+
+
+@_remembered
+def transcode(step: RowStep, rows: int, columns: int, width: int) -> Launch:
+    """Takes the source and the destination."""
+    pieces = _codec.pieces_of(step, columns, width)
+    operands = (step, rows, columns, Divisor.of(pieces))
+    return Launch(_codec.transcode, _ctas_for(rows * pieces, _TRANSCODE_TURNS), 0, operands)
+
+
+@_remembered
+def encode(layout: Layout, blocks: int, length: int) -> Launch:
+    """Takes the values, the bytes or None, and a verdict."""
+    seating = Seating.of(team_size(_codec.pieces_of(layout, length), _ENCODE_PIECES, _codec.WIDTH))
+    operands = (layout, seating, blocks, length)
+    return Launch(
+        _codec.encode, seating.batches(blocks), exchange_bytes(layout.statistic), operands
+    )
+
+
+@_remembered
+def embedding_bag(layout: Layout, bags: int, length: int, blocks_per_row: int) -> Launch:
+    """Takes the numbers of rows and indices, the table, the bags, the result, and a verdict."""
+    pieces = _codec.pieces_of(layout, length)
+    operands = (layout, bags, length, Divisor.of(blocks_per_row), Divisor.of(pieces))
+    return Launch(_codec.embedding_bag, _ctas_for(bags * blocks_per_row * pieces, 1), 0, operands)
+
+
+@_remembered
+def copy(size: int, strides: tuple[_copy.Stride, ...]) -> Launch:
+    """Takes the destination and the source."""
+    return Launch(_copy.copy, _ctas_for(size, 4), 0, (size, strides))
+
+
+def _ctas_for(items: int, per_thread: int) -> int:
+    """A thread only takes several items once the GPU is full."""
+    ctas = -(-items // THREADS)
+    return min(ctas, max(ctas // per_thread, _REDUCING_CTAS))

@@ -1,0 +1,54 @@
+"""How operands reach a kernel.
+
+An operand is a device array, an int, a `Static`, a bool, None, or a tuple of these, and arrives as
+a `Buffer`, as `Lanes`, or as itself. Arrays and ints travel as one 64-bit word each, so a launch
+has no array descriptors to build. The rest is a *kind*, which is compiled into the kernel.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nbquant._dtypes import COMPUTE_DTYPE, unsigned
+from nbquant._lanes import Lanes
+from nbquant.cuda._array import DeviceArray, Memory
+from nbquant.cuda._target import global_memory
+
+
+def flatten(operands: tuple[Any, ...], words: list[int], memories: list[Memory]) -> tuple[Any, ...]:
+    """Returns the operands' kind. Appends their words, and the memory that those point to."""
+    kinds: list[Any] = [type(operands)]
+    for operand in operands:
+        if type(operand) is DeviceArray:
+            words.append(operand.address)
+            memories.append(operand.memory)
+            kinds.append(operand.dtype)
+        elif type(operand) is int:
+            words.append(operand)
+            kinds.append(int)
+        elif isinstance(operand, tuple):
+            kinds.append(flatten(operand, words, memories))
+        else:
+            kinds.append(operand)
+    return tuple(kinds)
+
+
+def rebuild(kind: Any, words: Iterator[Lanes], integer: np.dtype) -> Any:
+    """The inverse of `flatten`, inside the kernel. Ints get the dtype `integer`."""
+    if kind is int:
+        return next(words).to(integer)
+    if isinstance(kind, np.dtype):
+        is_number = kind in COMPUTE_DTYPE or kind.kind in "biu"
+        return global_memory(next(words), kind if is_number else unsigned(kind))
+    if not isinstance(kind, tuple):
+        return kind
+    container, *items = kind
+    items = [rebuild(item, words, integer) for item in items]
+    return tuple(items) if container is tuple else container(*items)
+
+
+def count_words(kind: Any) -> int:
+    if isinstance(kind, tuple):
+        return sum(map(count_words, kind[1:]))
+    return kind is int or isinstance(kind, np.dtype)
