@@ -10,7 +10,6 @@ from nbquant._arithmetic.rounding import noise_key
 from nbquant._arithmetic.statistics import IntegerExtremes
 from nbquant._arithmetic.step import as_operand
 from nbquant._arrays import Source, lazy_version
-from nbquant._blocks import grid_of
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, unsigned
 from nbquant._formats import Codebook, Float, Format
@@ -157,8 +156,7 @@ def code_range(device: Device, codes: Array) -> tuple[int, int]:
     """The extremes of dense integer codes, which waits for a GPU. Without codes, `lo > hi`."""
     if device.is_host and 0 < codes.nbytes <= _CACHED_BYTES:
         return int(codes.min()), int(codes.max())
-    totals = device.run(Job(IntegerExtremes(codes.dtype), (codes,)), grid_of((codes.size,)))
-    lo, hi = (int(device.download(total)[0]) for total in totals)
+    lo, hi = device.read_totals(Job(IntegerExtremes(codes.dtype), (codes,)))
     return lo, hi
 
 

@@ -130,17 +130,15 @@ def embedding_bag(
     if source.array.ndim != 2:
         raise ValueError(f"data must be a table with two axes, not shape {source.array.shape}")
     width = _decoded_width(layout, source.array.shape[1], count)
-    bags, device, table = (
-        _bags(source, indices, offsets, weights, mean),
-        source.device,
-        source.array,
-    )
+    device, table = source.device, source.array
+    bags = _bags(source, indices, offsets, weights, mean)
     y = source.result(FLOAT32, out, (bags.offsets.size, width))
     # The kernel checks as it goes, which is too late for `out`.
     if out is not None or not (y.size and table.size):
         _check_bags(device, bags, table.shape[0])
     if y.size and not device.embedding_bag(codec, table, bags, y, *_blocks_of_row(codec, width)):
         _check_bags(device, bags, table.shape[0])
+        raise ValueError("indices and offsets must not change during the call")
     return source.deliver(y, out)
 
 

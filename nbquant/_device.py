@@ -25,7 +25,7 @@ class Job(NamedTuple):
     outputs: tuple[Array, ...] = ()
     #: Arrays with one value for each block, or None.
     per_block: tuple[Array | None, ...] = ()
-    #: Arrays of one value, 64-bit ints, or None.
+    #: Arrays of one value, 64-bit ints, or None. A param of one value may stay on the host.
     uniform: tuple[Array | int | None, ...] = ()
 
 
@@ -56,6 +56,11 @@ class Device(ABC):
         A device overrides this to keep the totals out of memory.
         """
         self.run(finish._replace(inputs=self.run(job, grid)), grid_of((grid.blocks,)))
+
+    def read_totals(self, job: Job) -> list[Any]:
+        """Runs a job that has no blocks, and returns its few totals as Python numbers."""
+        totals = self.run(job, grid_of((job.inputs[0].size,)))
+        return [self.download(total).item() for total in totals]
 
     def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
         """Fills `job.per_block` from the job's own input, then runs the job.

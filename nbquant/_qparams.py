@@ -256,6 +256,8 @@ class QParams:
     def _for_grid(self, device: Device, grid: Grid, order: Order) -> Scales:
         """The arrays as the operands of a job."""
         self._check_fits(grid)
+        if grid.blocks == 1 and self._home.is_host:
+            return self._scales
         scales = block, zero, tensor = self._on(device)
         if block.ndim < 2:
             return scales

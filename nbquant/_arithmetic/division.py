@@ -16,7 +16,7 @@ def moderate_quotient(x: Lanes, scale: Lanes) -> Lanes:
     if current_emitter().has_divider or x.dtype != FLOAT32:
         return x / scale
     # With a scale near 1, nothing overflows or underflows unless the quotient nearly does.
-    exponent = clamp(scale.view(INT32) >> 23, 1, 253)
+    exponent = clamp(abs(scale).view(INT32) >> 23, 1, 253)
     power = (254 - exponent << 23).view(FLOAT32)
     x, scale = x * power, scale * power
     reciprocal = 1.0 / scale

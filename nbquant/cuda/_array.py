@@ -20,6 +20,8 @@ class Memory:
     writeable: bool = True
     #: Whether its library could reuse it, once the owner is gone, before our kernels have run.
     borrowed: bool = False
+    #: For our own allocations, such as scales: the stream whose pool takes the memory back.
+    stream: int | None = None
 
 
 class Flags(NamedTuple):

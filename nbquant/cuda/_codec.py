@@ -4,6 +4,7 @@ A thread takes one piece of a row at a time. Rows of bytes can start anywhere, s
 wide as its address turns out to allow.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,15 +16,17 @@ from nbquant._lanes import Buffer, Lanes, constant, iota, where
 from nbquant._layouts.bags import bag_span, table_row
 from nbquant._layouts.bits import RowStep, row_of
 from nbquant._layouts.layout import Layout
-from nbquant.cuda._control import Variable, each_thread, either, loop, when
+from nbquant.cuda._control import Variable, each_thread, either, loop, loop_ahead, when
 from nbquant.cuda._divisor import Divisor
 from nbquant.cuda._emitter import VECTOR_BYTES
 from nbquant.cuda._plan import Seating
-from nbquant.cuda._target import aligned_items, atomic, cta_index, load
+from nbquant.cuda._target import aligned_items, atomic, cta_index, load, warm
 from nbquant.cuda._team import Seat, Totals
 
 #: The fewest values that fill whole bytes at any number of bits.
 WIDTH = 8
+#: An embedding bag asks for a row this many rows before it adds it.
+_ROWS_AHEAD = 4
 
 
 def row_width(step: RowStep, source: np.dtype, destination: np.dtype) -> int:
@@ -109,6 +112,18 @@ def embedding_bag(
 ) -> None:
     """A thread adds up one piece of all the rows of a bag, in registers."""
     length = layout.length(length)
+
+    def ask_for(i: Lanes, part: Lanes, at: Lanes, all_valid: Variable) -> Lanes:
+        """Starts to fetch a piece of the row that index `i` names, and returns its block."""
+        with aligned_items():
+            row, exists = table_row.py_func(bags.indices, i, rows)
+        all_valid.set(all_valid.get() & exists)
+        block = row * blocks_per_row.value + part
+        header, codes = layout.split(data, block, length)
+        warm(header[0], 0)
+        warm(codes, (at >> 3) * layout.bits)
+        return block
+
     for number in each_thread(bag_count * blocks_per_row.value * pieces.value):
         block_of_y, piece = pieces.divide(number)
         bag, part = blocks_per_row.divide(block_of_y)
@@ -116,15 +131,14 @@ def embedding_bag(
             start, stop, valid = bag_span.py_func(bags.offsets, bag, bag_count, index_count)
         at, all_valid = piece * WIDTH, Variable(valid)
         share = 1.0 / (stop - start).to(FLOAT32)
+
         for count in _counts(at, WIDTH, layout.positions(length)):
             # Only the places of these runs are used, so the compiler drops their loads.
             runs = layout.load_codes(data, at, WIDTH, count)
             sums = [Variable(constant([0.0] * WIDTH, FLOAT32)) for _ in runs]
-            for i in loop(start, stop):
-                with aligned_items():
-                    row, exists = table_row.py_func(bags.indices, i, rows)
-                all_valid.set(all_valid.get() & exists)
-                fields, codes = layout.open(data, row * blocks_per_row.value + part, length)
+            ask = functools.partial(ask_for, part=part, at=at, all_valid=all_valid)
+            for i, block in loop_ahead(start, stop, ask, _ROWS_AHEAD):
+                fields, codes = layout.open(data, block, length)
                 weight = constant(1, FLOAT32) if bags.weights is None else load(bags.weights, i)
                 terms = layout.load_codes(codes, at, WIDTH, count)
                 for total, (_, code) in zip(sums, terms, strict=True):

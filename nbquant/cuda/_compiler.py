@@ -37,6 +37,15 @@ class Program(NamedTuple):
     varying: tuple[Any, ...]
 
 
+_THRIFTY: set[Kernel] = set()
+
+
+def thrifty(kernel: Kernel) -> Kernel:
+    """Holds a kernel to 64 registers, so that other CTAs load while one waits at a barrier."""
+    _THRIFTY.add(kernel)
+    return kernel
+
+
 def _entry(program: Program, architecture: Architecture) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         count = len(signature.args[0])
@@ -60,9 +69,13 @@ def _entry(program: Program, architecture: Architecture) -> Any:
 def compile_ptx(program: Program, architecture: Architecture) -> str:
     words = count_words(program.fixed) + count_words(program.varying)
     signature = (types.UniTuple(types.int64, words),)
+    bounds = (THREADS, 4) if program.kernel in _THRIFTY else THREADS
     _load_numba_cuda()
     ptx: str = cuda.compile_ptx(
-        _entry(program, architecture).py_func, signature, cc=architecture, launch_bounds=THREADS
+        _entry(program, architecture).py_func,
+        signature,
+        cc=architecture,
+        launch_bounds=bounds,
     )[0]
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
     return ptx.replace(mangled, ENTRY)

@@ -4,14 +4,14 @@ A traced body runs once, while the kernel compiles. A value that a loop or a bra
 live in a `Variable`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from numba.core import cgutils
 
 from nbquant._dtypes import INT64
-from nbquant._lanes import Lanes, constant, current_emitter
+from nbquant._lanes import Lanes, constant, current_emitter, minimum
 from nbquant.cuda._target import THREADS, cta_count, cta_index, thread_index
 
 
@@ -53,6 +53,20 @@ def loop(start: Lanes, stop: Lanes | int, step: Lanes | int | None = 1) -> Itera
     back = builder.branch(test)
     builder.position_at_end(done)
     _forbid_unrolling(back)
+
+
+def loop_ahead(
+    start: Lanes, stop: Lanes, prepare: Callable[[Lanes], Lanes], distance: int
+) -> Iterator[tuple[Lanes, Lanes]]:
+    """Loops over `i` and `prepare(i)`, which runs `distance` turns early and may be repeated."""
+    with when(start < stop):
+        queue = [Variable(prepare(minimum(start + turn, stop - 1))) for turn in range(distance)]
+        for i in loop(start, stop):
+            first, *rest = (slot.get() for slot in queue)
+            rest.append(prepare(minimum(i + distance, stop - 1)))
+            for slot, value in zip(queue, rest, strict=True):
+                slot.set(value)
+            yield i, first
 
 
 def _forbid_unrolling(back_edge: Any) -> None:

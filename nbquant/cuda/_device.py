@@ -1,12 +1,13 @@
 """A GPU as a `Device`. Its methods only queue work, unless they must tell the host something."""
 
+import math
 from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, Tally, Total
-from nbquant._blocks import Granularity, Grid, grid_of
+from nbquant._blocks import Granularity, Grid, Shape, grid_of
 from nbquant._device import Bags, Device, Job
 from nbquant._dtypes import INT64, unsigned
 from nbquant._lanes import Lanes, constant, static
@@ -19,8 +20,6 @@ from nbquant.cuda._operands import flatten
 
 #: A CTA that holds more would leave its multiprocessor with too few others.
 _MOST_HELD_BYTES = 100 << 10
-#: One team merges this many values of a block sooner than another kernel could start.
-_FEW_VALUES = 1 << 13
 _COLUMNS = Granularity(axis=1)
 _NO_FAULT = 1 << 62
 
@@ -35,17 +34,20 @@ class _Fill(Step):
 
 
 @static
-class _Merge(Step):
-    """Reduces the totals of a block's pieces. As a map, it stores them as they are."""
+class _Keep(Step):
+    def apply(self, site: Site, *values: Lanes) -> tuple[Lanes, ...]:
+        return values
+
+
+@static
+class _Merge(_Keep):
+    """Reduces the totals of a block's pieces."""
 
     merged: tuple[Total, ...]
 
     @property
     def totals(self) -> tuple[Total, ...]:
         return self.merged
-
-    def apply(self, site: Site, *partial: Lanes) -> tuple[Lanes, ...]:
-        return partial
 
 
 class CudaDevice(Device):
@@ -64,7 +66,8 @@ class CudaDevice(Device):
     def run(self, job: Job, grid: Grid) -> tuple[DeviceArray, ...]:
         step = job.step
         if isinstance(step, Tally):
-            counts = self._full(grid.blocks * step.bins, 0, INT64)
+            counts = self.allocate((grid.blocks * step.bins,), INT64)
+            self.gpu.clear(counts.address, counts.size * INT64.itemsize, self.stream())
             if grid.size:
                 self._launch(_launches.tally(step, grid, placements(job)), job, counts)
             return (counts,)
@@ -75,21 +78,18 @@ class CudaDevice(Device):
             self._launch(_launches.mapping(grid, placements(job), len(job.inputs)), job)
             return ()
         results = tuple([self.allocate((grid.blocks,), total.dtype) for total in totals])
-        self.reduce(job, grid, Job(_Merge(totals), (), results))
+        self.reduce(job, grid, Job(_Keep(), (), results))
         return results
 
     def reduce(self, job: Job, grid: Grid, finish: Job) -> None:
         if not grid.size:
             return super().reduce(job, grid, finish)
-        whole = grid.size <= _FEW_VALUES * grid.blocks and isinstance(job.step, _Merge)
-        launch, pieces = _launches.reduction(
-            job.step, grid, placements(job), len(job.inputs), whole
-        )
+        launch, pieces = _launches.reduction(job.step, grid, placements(job), len(job.inputs))
         if pieces == 1:
             return self._launch(launch, job, finish)
         merge, shape = _Merge(job.step.totals), (pieces, grid.blocks)
-        partial = tuple([self.allocate(shape, total.dtype) for total in merge.totals])
-        self._launch(launch, job, Job(merge, (), partial))
+        partial = self._scratch(shape, [total.dtype for total in merge.totals])
+        self._launch(launch, job, Job(_Keep(), (), partial))
         self.reduce(Job(merge, partial), grid_of(shape, _COLUMNS), finish)
 
     def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
@@ -127,10 +127,23 @@ class CudaDevice(Device):
 
     def _first_fault(self, launch: _driver.Launch, *operands: Any) -> int | None:
         """Runs a kernel that lowers its last operand, a verdict, to the number of each bad item."""
-        verdict = self._full(1, _NO_FAULT, INT64)
-        self._launch(launch, *operands, verdict)
-        (first,) = self.download(verdict).tolist()
-        return None if first == _NO_FAULT else first
+        with self.gpu.mailbox() as words:
+            words[0] = _NO_FAULT
+            self._launch(launch, *operands, self._in_mailbox(words))
+            self.wait()
+            return None if words[0] == _NO_FAULT else int(words[0])
+
+    def read_totals(self, job: Job) -> list[Any]:
+        totals = job.step.totals
+        with self.gpu.mailbox() as words:
+            slots = [words[i:].view(total.dtype) for i, total in enumerate(totals)]
+            outputs = tuple([self._in_mailbox(slot) for slot in slots])
+            self.reduce(job, grid_of((job.inputs[0].size,)), Job(_Keep(), (), outputs))
+            self.wait()
+            return [slot.item(0) for slot in slots]
+
+    def _in_mailbox(self, slot: np.ndarray) -> DeviceArray:
+        return DeviceArray(Memory(None, self), slot.ctypes.data, (1,), slot.dtype)
 
     def owned(self, array: DeviceArray) -> DeviceArray:
         """`array`, or a copy of it if another library holds it, as it may a cached scale."""
@@ -139,6 +152,14 @@ class CudaDevice(Device):
         result = self.allocate(array.shape, array.dtype)
         self.copy(result, array)
         return result
+
+    def _scratch(self, shape: Shape, dtypes: list[np.dtype]) -> tuple[DeviceArray, ...]:
+        """Arrays that share one allocation, since each takes as long as a launch."""
+        words = math.prod(shape) + 1 & -2
+        whole = self.allocate((len(dtypes), words), INT64)
+        starts = range(whole.address, whole.address + whole.size * 8, words * 8)
+        pairs = zip(starts, dtypes, strict=True)
+        return tuple([DeviceArray(whole.memory, start, shape, dtype) for start, dtype in pairs])
 
     def _full(self, size: int, value: float, dtype: np.dtype) -> DeviceArray:
         result = self.allocate((size,), dtype)
@@ -175,7 +196,11 @@ class CudaDevice(Device):
         words: list[int] = []
         memories: list[Memory] = []
         kind, stream = flatten(operands, words, memories), self.stream()
-        foreign = [memory for memory in memories if memory.home is not self or memory.borrowed]
+        foreign = [
+            memory
+            for memory in memories
+            if memory.home is not self or memory.borrowed or memory.stream not in (None, stream)
+        ]
         if not foreign:
             return self.gpu.launch(launch, kind, words, stream)
         others = {memory.home.stream() for memory in foreign} - {stream}
@@ -184,5 +209,10 @@ class CudaDevice(Device):
         self.gpu.launch(launch, kind, words, stream)
         for other in others:
             self.gpu.order(stream, other)
-        if borrowed := [memory for memory in foreign if memory.borrowed]:
-            self.gpu.hold(borrowed, stream)
+        for memory in foreign:
+            if memory.borrowed or memory.stream not in (None, stream):
+                self._retain(memory, stream)
+
+    def _retain(self, memory: Memory, stream: int) -> None:
+        """Stops the memory's library from reusing it before the stream's present work is done."""
+        self.gpu.hold(memory, stream)

@@ -3,8 +3,10 @@
 import array
 import collections
 import contextlib
+import ctypes
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any, SupportsInt
 
 import numpy as np
@@ -18,6 +20,8 @@ from nbquant.cuda._target import THREADS
 _OUT_OF_MEMORY = driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 #: The tags that tell `cuLaunchKernel` where all of a kernel's parameters are, and their size.
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
+_PORTABLE_AND_MAPPED = 1 | 2
+_MAILBOX_WORDS = 4
 
 
 def _call(name: str, *arguments: Any) -> Any:
@@ -113,6 +117,7 @@ class Gpu:
             device,
         )
         self._functions: dict[Program, Any] = {}
+        self._mailboxes: list[np.ndarray] = []
         self._held: collections.deque[tuple[Any, Any]] = collections.deque()
 
     def __enter__(self) -> None:
@@ -123,7 +128,7 @@ class Gpu:
 
     def launch(self, launch: Launch, kind: tuple[Any, ...], words: list[int], stream: int) -> None:
         """`kind` and `words` are those of the operands after the launch's own."""
-        if int(driver.cuCtxGetCurrent()[1]) != int(self._context):
+        if int(driver.cuCtxGetCurrent()[1] or 0) != int(self._context):
             with self:
                 return self.launch(launch, kind, words, stream)
         function = launch.functions.get((self, kind))
@@ -153,13 +158,30 @@ class Gpu:
         with self:
             _call("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, stream)
 
+    def clear(self, address: int, size: int, stream: int) -> None:
+        if size:
+            with self:
+                _call("cuMemsetD8Async", address, 0, size, stream)
+
+    @contextlib.contextmanager
+    def mailbox(self) -> Iterator[np.ndarray]:
+        """Lends a few int64 words of host memory that kernels can write, which saves a copy."""
+        try:
+            words = self._mailboxes.pop()
+        except IndexError:
+            with self:
+                address = _call("cuMemHostAlloc", 8 * _MAILBOX_WORDS, _PORTABLE_AND_MAPPED)
+            words = np.ctypeslib.as_array((ctypes.c_int64 * _MAILBOX_WORDS).from_address(address))
+        yield words
+        # After an interrupt a kernel may yet write to it, and it is not used again.
+        self._mailboxes.append(words)
+
     def read(self, destination: np.ndarray, address: int, stream: int) -> None:
         with self:
             _call("cuMemcpyDtoHAsync", destination.ctypes.data, address, destination.nbytes, stream)
             _call("cuStreamSynchronize", stream)
 
     def wait(self, stream: int) -> None:
-        """This and `read` are the only methods that wait for the GPU."""
         with self:
             _call("cuStreamSynchronize", stream)
 

@@ -12,20 +12,33 @@ from nbquant.cuda import _codec, _copy, _sweep
 from nbquant.cuda._divisor import Divisor
 from nbquant.cuda._driver import Launch
 from nbquant.cuda._emitter import VECTOR_BYTES
-from nbquant.cuda._plan import Arrays, Placement, Seating, index_dtype, plan, team_size, windows_for
+from nbquant.cuda._plan import (
+    Arrays,
+    Cuts,
+    Placement,
+    Seating,
+    index_dtype,
+    plan,
+    team_size,
+    windows_for,
+)
 from nbquant.cuda._target import SHARED_BYTES, THREADS
 from nbquant.cuda._team import exchange_bytes
 
+#: Several times what a GPU holds at once.
+_ENOUGH_CTAS = 4096
+#: A map is cut as finely as it can be, since its pieces need no merging.
+_MAPS = Cuts(1 << 30)
 #: A piece of a block must bring this many values for each of its totals to be worth merging.
 _VALUES_PER_TOTAL = 16
-#: A reduction is cut into this many CTAs, several times what a GPU holds.
-_REDUCING_CTAS = 4096
-_MAPPING_CTAS = 1 << 30
+#: A few more turns take less time than starting a kernel to merge pieces.
+_WHOLE_TURNS = 8
 #: In a shorter run a thread would not have enough windows to load together.
-_SHORT_RUN = 1024
-_STRADDLING_DEPTH = 2
-_TRANSCODE_TURNS = 4
-_ENCODE_PIECES = 2
+_SHORT_RUN = 64
+#: The windows that `spread` loads together: fewer if each of their lanes has its own params.
+_SPREAD_DEPTH, _STRADDLING_DEPTH = 4, 2
+#: How many pieces of bytes, or elements to copy, hide a thread's set-up.
+_ITEMS_PER_THREAD = 4
 
 Placements = tuple[Placement, ...]
 _remembered = functools.lru_cache(maxsize=4096)
@@ -47,9 +60,9 @@ def mapping(grid: Grid, placed: Placements, inputs: int) -> Launch:
     straddles = any(n % width for n in (row.length, row.block, origin))
     has_long_runs = row.block >= _SHORT_RUN or row.block == 1
     if grid.blocks == 1 or ((has_long_runs or straddles) and windows_for(grid, arrays)[0] > 1):
-        shares = plan(grid, arrays, _MAPPING_CTAS)
+        shares = plan(grid, arrays, _MAPS)
         return Launch(_sweep.sweep, shares.ctas, 0, (shares,), index_dtype(grid))
-    shares = plan(flat, arrays, _MAPPING_CTAS, deepest=_STRADDLING_DEPTH if straddles else 4)
+    shares = plan(flat, arrays, _MAPS, _STRADDLING_DEPTH if straddles else _SPREAD_DEPTH)
     axes = tuple(
         _sweep.BlockAxis(Divisor.of(length), Divisor.of(block), *strides)
         for length, block, *strides in grid.axes
@@ -58,11 +71,10 @@ def mapping(grid: Grid, placed: Placements, inputs: int) -> Launch:
 
 
 @_remembered
-def reduction(
-    step: Step, grid: Grid, placed: Placements, inputs: int, whole: bool
-) -> tuple[Launch, int]:
+def reduction(step: Step, grid: Grid, placed: Placements, inputs: int) -> tuple[Launch, int]:
     """Takes the job and the one that finishes it. Also returns the pieces in each block."""
-    shares = plan(grid, _split(placed, inputs), 1 if whole else _REDUCING_CTAS, _VALUES_PER_TOTAL)
+    cuts = Cuts(_ENOUGH_CTAS, _WHOLE_TURNS, _VALUES_PER_TOTAL)
+    shares = plan(grid, _split(placed, inputs), cuts)
     shared_bytes = exchange_bytes(step, shares.vectors.blocks)
     launch = Launch(_sweep.sweep, shares.ctas, shared_bytes, (shares,), index_dtype(grid))
     return launch, shares.pieces
@@ -82,7 +94,7 @@ def dynamic(statistic: Step, choose: Step, grid: Grid, placed: Placements) -> La
 @_remembered
 def tally(step: Tally, grid: Grid, placed: Placements) -> Launch:
     """Takes the job and the counts."""
-    shares = plan(grid, Arrays(placed, ()), _REDUCING_CTAS, _VALUES_PER_TOTAL * step.bins // 4)
+    shares = plan(grid, Arrays(placed, ()), Cuts(_ENOUGH_CTAS, least_piece=4 * step.bins))
     kernel, shared_bytes = _sweep.tally_in_shared, step.bins * INT64.itemsize
     fills_cta = not shares.vectors.across and 1 << shares.seating.size_bits == THREADS
     if not fills_cta or shared_bytes > SHARED_BYTES:
@@ -95,13 +107,15 @@ def transcode(step: RowStep, rows: int, columns: int, width: int) -> Launch:
     """Takes the source and the destination."""
     pieces = _codec.pieces_of(step, columns, width)
     operands = (step, rows, columns, Divisor.of(pieces))
-    return Launch(_codec.transcode, _ctas_for(rows * pieces, _TRANSCODE_TURNS), 0, operands)
+    return Launch(_codec.transcode, _ctas_for(rows * pieces, _ITEMS_PER_THREAD), 0, operands)
 
 
 @_remembered
 def encode(layout: Layout, blocks: int, length: int) -> Launch:
     """Takes the values, the bytes or None, and a verdict."""
-    seating = Seating.of(team_size(_codec.pieces_of(layout, length), _ENCODE_PIECES, _codec.WIDTH))
+    pieces = _codec.pieces_of(layout, length)
+    # With fewer than four threads to a block, byte stores would split sectors.
+    seating = Seating.of(team_size(pieces, _ITEMS_PER_THREAD, min(pieces, 4)))
     operands = (layout, seating, blocks, length)
     return Launch(
         _codec.encode, seating.batches(blocks), exchange_bytes(layout.statistic), operands
@@ -119,10 +133,10 @@ def embedding_bag(layout: Layout, bags: int, length: int, blocks_per_row: int) -
 @_remembered
 def copy(size: int, strides: tuple[_copy.Stride, ...]) -> Launch:
     """Takes the destination and the source."""
-    return Launch(_copy.copy, _ctas_for(size, 4), 0, (size, strides))
+    return Launch(_copy.copy, _ctas_for(size, _ITEMS_PER_THREAD), 0, (size, strides))
 
 
 def _ctas_for(items: int, per_thread: int) -> int:
     """A thread only takes several items once the GPU is full."""
     ctas = -(-items // THREADS)
-    return min(ctas, max(ctas // per_thread, _REDUCING_CTAS))
+    return min(ctas, max(ctas // per_thread, _ENOUGH_CTAS))

@@ -72,7 +72,15 @@ class Torch(CudaDevice):
     def allocate(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         own = self._own_dtypes.get(dtype) or self._own_dtypes[unsigned(dtype)]
         tensor = self._torch.empty(shape, dtype=own, device=self._place)
-        return DeviceArray(Memory(tensor, self), tensor.data_ptr(), shape, dtype)
+        return DeviceArray(
+            Memory(tensor, self, stream=self.stream()), tensor.data_ptr(), shape, dtype
+        )
+
+    def _retain(self, memory: Memory, stream: int) -> None:
+        if memory.home is not self:
+            return super()._retain(memory, stream)
+        # Unlike an event, this is allowed while a graph is captured.
+        memory.owner.record_stream(self._torch.cuda.current_stream(self._place))
 
     def view(self, tensor: Any) -> DeviceArray:
         dtype = self._dtypes.get(tensor.dtype)
@@ -116,7 +124,7 @@ class CuPy(CudaDevice):
     def allocate(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         with self._cupy.cuda.Device(self.gpu.ordinal):
             array = self._cupy.empty(shape, unsigned(dtype))
-        return DeviceArray(Memory(array, self), array.data.ptr, shape, dtype)
+        return DeviceArray(Memory(array, self, stream=self.stream()), array.data.ptr, shape, dtype)
 
     def view(self, array: Any) -> DeviceArray:
         return DeviceArray(
@@ -159,7 +167,8 @@ def _view_of_numba(array: Any) -> DeviceArray:
     # Its `__cuda_array_interface__` has no names for bfloat16 and the 8-bit floats.
     address = array.device_ctypes_pointer.value or 0
     home = Numba(_driver.ordinal_of(address), array.stream)
-    return DeviceArray(Memory(array, home), address, array.shape, array.dtype, array.strides)
+    shape, strides = (tuple(map(int, numbers)) for numbers in (array.shape, array.strides))
+    return DeviceArray(Memory(array, home), address, shape, array.dtype, strides)
 
 
 def _view_by_interface(value: Any) -> DeviceArray:
@@ -169,8 +178,9 @@ def _view_by_interface(value: Any) -> DeviceArray:
     (address, read_only), strides = interface["data"], interface.get("strides")
     home = Numba(_driver.ordinal_of(address), interface.get("stream") or 0)
     memory = Memory(value, home, not read_only, borrowed=True)
-    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
-    return DeviceArray(memory, address, shape, dtype, tuple(strides) if strides else None)
+    shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
+    strides = tuple(map(int, strides)) if strides else None
+    return DeviceArray(memory, int(address), shape, dtype, strides)
 
 
 class Foreign(Numba):

@@ -1,6 +1,6 @@
 """How operands reach a kernel.
 
-An operand is a device array, an int, a `Static`, a bool, None, or a tuple of these, and arrives as
+An operand is an array, an int, a `Static`, a bool, None, or a tuple of these, and arrives as
 a `Buffer`, as `Lanes`, or as itself. Arrays and ints travel as one 64-bit word each, so a launch
 has no array descriptors to build. The rest is a *kind*, which is compiled into the kernel.
 """
@@ -10,10 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._dtypes import COMPUTE_DTYPE, unsigned
-from nbquant._lanes import Lanes
+from nbquant._dtypes import COMPUTE_DTYPE, signed, unsigned
+from nbquant._lanes import Buffer, Lanes
 from nbquant.cuda._array import DeviceArray, Memory
 from nbquant.cuda._target import global_memory
+
+
+class _Immediate(Buffer):
+    """A host array of one value, which travels in place of an address."""
+
+    def __init__(self, value: Lanes) -> None:
+        super().__init__(None, value.dtype, None)
+        self._value = value
+
+    def load(self, index: Lanes | int, width: int = 1, count: Lanes | None = None) -> Lanes:
+        return self._value.broadcast(width)
 
 
 def flatten(operands: tuple[Any, ...], words: list[int], memories: list[Memory]) -> tuple[Any, ...]:
@@ -27,6 +38,9 @@ def flatten(operands: tuple[Any, ...], words: list[int], memories: list[Memory])
         elif type(operand) is int:
             words.append(operand)
             kinds.append(int)
+        elif type(operand) is np.ndarray:
+            words.append(operand.view(signed(operand.dtype)).item())
+            kinds.append((_Immediate, operand.dtype))
         elif isinstance(operand, tuple):
             kinds.append(flatten(operand, words, memories))
         else:
@@ -44,6 +58,8 @@ def rebuild(kind: Any, words: Iterator[Lanes], integer: np.dtype) -> Any:
     if not isinstance(kind, tuple):
         return kind
     container, *items = kind
+    if container is _Immediate:
+        return _Immediate(next(words).to(signed(items[0])).view(items[0]))
     items = [rebuild(item, words, integer) for item in items]
     return tuple(items) if container is tuple else container(*items)
 

@@ -27,11 +27,13 @@ _TURN_BYTES = 64
 _TURN_VALUES = 32
 _WIDEST = 8
 _DEEPEST = 8
-#: Enough turns for one thread to hide its set-up.
-_TURNS = 1
-#: Neighbouring threads should take this many elements in a row, which is a sector even of bytes.
-_LINE = 32
-_ACROSS_LINE = 32
+#: Neighbouring threads should fill this many bytes together, which memory moves as one.
+_SECTOR = 32
+#: A team fills the sectors of byte outputs up to this size of block with fewer, wider windows.
+_SHORT_BLOCK = 64
+#: Across blocks the rows are far apart, and memory is fastest with this many elements from each.
+_ACROSS_LINE = 128
+#: There a thread also has a param or a total for each lane, which takes this many turns to pay off.
 _ACROSS_TURNS = 4
 #: A run with ragged ends needs this many vectors for wide accesses to pay.
 _LONG_RUN = 16
@@ -113,16 +115,25 @@ class Arrays(NamedTuple):
     outputs: tuple[Placement, ...]
 
 
+class Cuts(NamedTuple):
+    """Blocks are cut into pieces until there are this many CTAs, within the other two limits."""
+
+    ctas: int
+    #: A block stays whole if one team can take it in this many turns.
+    whole_turns: int = 1
+    least_piece: int = 1
+
+
+WHOLE = Cuts(1)
+
+
 def index_dtype(grid: Grid) -> np.dtype:
     """32-bit indices take half the registers. Those of idle threads go beyond the grid's size."""
     padded = math.prod(-(-axis.length // axis.block) * axis.block for axis in grid.axes)
     return INT32 if max(padded, _blocks.last_index(grid.axes)) < 1 << 29 else INT64
 
 
-def plan(
-    grid: Grid, arrays: Arrays, most_ctas: int = 1, least_piece: int = 1, deepest: int = _DEEPEST
-) -> Plan:
-    """Blocks are cut, into `least_piece` elements or more, until there are `most_ctas`."""
+def plan(grid: Grid, arrays: Arrays, cuts: Cuts = WHOLE, deepest: int = _DEEPEST) -> Plan:
     row = grid.axes[-1]
     across, (width, origin) = row.block == 1 < row.length, windows_for(grid, arrays)
     run = width if across else row.block
@@ -142,17 +153,21 @@ def plan(
 
     loaded = width * max(sum(itemsize for _, itemsize in arrays.inputs), 1)
     depth = _power_of_two(min(_TURN_BYTES // loaded or 1, _TURN_VALUES // width, deepest))
-    per_thread = depth * (_ACROSS_TURNS if across else _TURNS)
+    # Narrow values leave less time for each, so a thread's set-up is spread over more of them.
+    turns = _ACROSS_TURNS if across else 2 if loaded <= 2 * width else 1
+    per_thread = depth * turns
     if across:
         side_by_side = _power_of_two(min(teams, _ACROSS_LINE // width))
-        size = min(team_size(windows, per_thread, _LINE), THREADS // side_by_side)
+        size = min(team_size(windows, per_thread), THREADS // side_by_side)
         seating = Seating.of(size, THREADS // size)
     else:
-        size = team_size(windows, per_thread, width)
+        narrowest = min(itemsize for _, itemsize in arrays.inputs + arrays.outputs)
+        size = team_size(windows, per_thread, max(_SECTOR // (width * narrowest), 2))
         seating = Seating.of(size)
-    batches = seating.batches(teams)
-    most = min(-(-windows // (size * per_thread)), -(-most_ctas // batches))
-    pieces = max(min(most, grid.size // grid.blocks // least_piece), 1)
+    batches, pieces = seating.batches(teams), 1
+    if windows > size * depth * cuts.whole_turns:
+        most = min(-(-windows // (size * per_thread)), -(-cuts.ctas // batches))
+        pieces = max(min(most, grid.size // grid.blocks // cuts.least_piece), 1)
 
     depth = min(depth, _power_of_two(-(-windows // size)))
     ragged = origin > 0 or not _in_whole_vectors(row, width)
@@ -164,9 +179,9 @@ def plan(
     return Plan(vectors, axes, origin, runs, per_run, seating, teams, Divisor.of(batches), pieces)
 
 
-def team_size(windows: int, per_thread: int, width: int) -> int:
-    """Few enough threads to keep each busy, but enough to take a line of elements together."""
-    wanted = max(-(-windows // per_thread), min(windows, _LINE // width), 1)
+def team_size(windows: int, per_thread: int, line: int = 1) -> int:
+    """Few enough threads to keep each busy, but a whole `line` of them if there is work for it."""
+    wanted = max(-(-windows // per_thread), line if windows >= line else 1, 1)
     return min(_power_of_two(wanted), THREADS)
 
 
@@ -177,7 +192,11 @@ def windows_for(grid: Grid, arrays: Arrays) -> tuple[int, int]:
     single = min(_WIDEST, *(VECTOR_BYTES // itemsize for _, itemsize in inputs + outputs))
     # A window may take two loads. Two stores would split every sector.
     double = min(_WIDEST, 2 * single, *(VECTOR_BYTES // itemsize for _, itemsize in outputs))
-    for width in (single,) if across else (double, single):
+    widths = [single] if across else [double, single]
+    of_bytes = all(itemsize == 1 for _, itemsize in outputs or inputs)
+    if of_bytes and not across and (row.block <= _SHORT_BLOCK or not outputs):
+        widths.insert(0, VECTOR_BYTES)
+    for width in widths:
         # Windows follow the last array, an output if there is one: the cache repairs narrow loads.
         at, itemsize = (inputs + outputs)[-1]
         origin = 0 if across else -(at // itemsize) % width

@@ -9,6 +9,7 @@ from nbquant._arithmetic.step import Site, Step, Tally
 from nbquant._device import Job
 from nbquant._dtypes import COMPUTE_DTYPE, INT64, UINT32, UINT64
 from nbquant._lanes import Buffer, Lanes, concatenate, constant, iota
+from nbquant.cuda._compiler import thrifty
 from nbquant.cuda._control import Variable, loop, when
 from nbquant.cuda._divisor import Divisor, unravel
 from nbquant.cuda._plan import Plan
@@ -87,6 +88,7 @@ def _joined(lanes: list[Lanes]) -> Lanes:
     return concatenate(_joined(lanes[:half]), _joined(lanes[half:])) if half else lanes[0]
 
 
+@thrifty
 def dynamic(plan: Plan, statistic: Step, choose: Step, job: Job) -> None:
     """`Device.run_dynamic` for blocks of one piece, which wait in shared memory for their scale."""
     member, blocks, uniform = Member(plan, whole=True), plan.vectors.blocks, _load_uniform(job)

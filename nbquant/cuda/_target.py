@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from nbquant._dtypes import INT32, UINT8, UINT32, unsigned
+from nbquant._dtypes import INT32, UINT8, UINT32, UINT64, unsigned
 from nbquant._lanes import Buffer, Lanes, current_emitter
 from nbquant._lanes.emitter import I32
 from nbquant._lanes.values import llvm_type
@@ -69,6 +69,14 @@ def _words(buffer: Buffer, at: Lanes | int, width: int, wide: bool) -> Lanes:
     size = buffer.dtype.itemsize * width
     word = UINT32 if wide and size >= UINT32.itemsize else unsigned(buffer.dtype)
     return load(buffer.view(word, at), 0, size // word.itemsize, wide)
+
+
+def warm(buffer: Buffer, at: Lanes | int) -> None:
+    """Asks the second-level cache for an item, which need not exist."""
+    builder = _emitter().builder
+    address = builder.ptrtoint(buffer.address(at), llvm_type(UINT64))
+    signature = ir.FunctionType(ir.VoidType(), [address.type])
+    builder.asm(signature, "prefetch.L2 [$0];", "l", [address], side_effect=True)
 
 
 def store(buffer: Buffer, at: Lanes | int, lanes: Lanes, wide: bool = True) -> None:

@@ -87,6 +87,8 @@ def _decode(opcode, operands):
         return lambda machine: machine.jump(*operands)
     if opcode == "bar.sync" and operands == ["0"]:
         return _Machine.barrier
+    if opcode == "prefetch.L2":
+        return lambda machine: None
     if opcode == "shfl.sync.bfly.b32":
         return lambda machine: machine.shuffle(*operands)
     if opcode.startswith("ld.param."):

@@ -67,7 +67,7 @@ class Driver:
         self.memory, self.lock = GlobalMemory(), threading.RLock()
         self.allocations, self._thread, self._events = {}, threading.local(), itertools.count(1)
         self.calls = self.launches = None
-        self._shared_limits = {}
+        self._shared_limits, self._pinned = {}, []
         #: Picks the CTAs that run, given the number in a launch.
         self.only = range
         #: Whether events are reported as not yet reached.
@@ -144,6 +144,16 @@ class Driver:
         block = self.memory.allocate(size)
         self.allocations[block.ctypes.data] = block, self._ordinal
         return block.ctypes.data
+
+    @_succeeds
+    def cuMemHostAlloc(self, size, flags):
+        self._pinned.append(self.memory.allocate(size))
+        return self._pinned[-1].ctypes.data
+
+    @_succeeds
+    def cuMemsetD8Async(self, address, value, size, stream):
+        source = np.full(size, value, np.uint8)
+        self._copy(address, source.ctypes.data, size, address)
 
     @_succeeds
     def cuMemFreeAsync(self, address, stream):

@@ -56,7 +56,7 @@ def test_noise_follows_the_whole_index(arrays):
 
 
 def test_the_last_bytes_are_decoded(arrays, monkeypatch):
-    monkeypatch.setattr("nbquant.cuda._launches._REDUCING_CTAS", 2**31 - 1)
+    monkeypatch.setattr("nbquant.cuda._launches._ENOUGH_CTAS", 2**31 - 1)
     (data, on_device), (y, out) = arrays(np.uint8, (SHAPE[0], 4104)), arrays(np.float32)
     data[-1] = nq.encode(np.linspace(0, 1, 4096), "rowwise8")
     nq.decode(on_device, "rowwise8", out=out)

@@ -168,7 +168,7 @@ def test_torch_autograd(driver, torch):
 
 def test_torch_gets_a_scale_that_another_library_cached(device, torch):
     qp, home = nq.QParams("int8", 0.25), _intake.take_tensor("x", torch.zeros(1))[0]
-    nq.quantize(device.put(X), qp)
+    qp._on(_intake.take("x", device.put(X))[0])
     assert home.export(qp._on(home).block).item() == 0.25
 
 
@@ -189,12 +189,26 @@ def test_chosen_scales_never_wait_for_the_host(device, driver):
 
 
 def test_a_copy_of_qparams_is_complete_before_another_stream_can_use_it(device, driver):
-    x, qp = device.put(X), nq.QParams("int8", 0.05)
+    x, qp = device.put(X), nq.choose_qparams(X, ROWS)
     with driver.recording() as (calls, _):
         for handle in (33, 44):
             nq.quantize(x.bind(Stream(CUstream(handle))), qp)
-    steps = ["cuMemcpyHtoDAsync", "cuStreamSynchronize", "cuLaunchKernel", "cuLaunchKernel"]
+    steps = [*["cuMemcpyHtoDAsync"] * 2, "cuStreamSynchronize", *["cuLaunchKernel"] * 2]
     assert [name for name in names(calls) if name in steps] == steps
+
+
+def test_one_scale_travels_with_the_launch(device, driver):
+    x, qp = device.put(X), nq.QParams("int8", 0.05, -3)
+    with driver.recording() as (calls, _):
+        codes = nq.quantize(x, qp)
+    assert not {"cuMemcpyHtoDAsync", "cuStreamSynchronize"} & set(names(calls))
+    assert_same(device.get(codes), nq.quantize(X, qp))
+
+
+def test_an_interface_may_use_numpy_integers(device, driver):
+    x = driver.memory.make_visible(normal((5, 37)))
+    codes = nq.quantize(Interface(x, shape=tuple(np.array(x.shape))), QP)
+    assert_same(device.get(codes), nq.quantize(x, QP))
 
 
 def test_the_second_gpu_and_mixed_devices(device):

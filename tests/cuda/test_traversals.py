@@ -150,7 +150,7 @@ def test_a_bin_carries_beyond_32_bits(device):
 
 @pytest.fixture
 def tiny_gpu(monkeypatch):
-    monkeypatch.setattr(_launches, "_REDUCING_CTAS", 2)
+    monkeypatch.setattr(_launches, "_ENOUGH_CTAS", 2)
     forget_launches()
     yield
     forget_launches()

@@ -48,6 +48,22 @@ def test_torch_on_a_busy_side_stream(torch):
         check(source.clone(), fetch)
 
 
+def test_scales_outlive_their_qparams_on_another_stream(torch):
+    x = torch.from_numpy(X).cuda()
+    codes, qp = nq.quantize_dynamic(x, SCHEME)
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        nq.quantize(x, qp)
+        torch.cuda._sleep(1 << 29)
+        again = nq.quantize(x, qp)
+    del qp
+    reused = [torch.ones(len(X), device="cuda") for _ in range(8)]
+    torch.cuda.synchronize()
+    assert torch.equal(again, codes)
+    assert all((ones == 1).all() for ones in reused)
+
+
 def test_torch_float8_codes_have_its_dtype(torch):
     x = torch.from_numpy(X).cuda()
     codes = nq.quantize(x, nq.QParams("float8_e4m3fn", 1))
@@ -69,7 +85,7 @@ def test_torch_gets_its_memory_back_at_once(torch):
 
 
 def test_a_cuda_graph_replays_on_new_values(torch):
-    x, qp = torch.zeros(X.shape, device="cuda"), nq.QParams("int4", 0.3)
+    x, qp = torch.zeros(X.shape, device="cuda"), nq.choose_qparams(X, SCHEME)
 
     def work(x):
         return nq.fake_quantize(x, qp), nq.fake_quantize_dynamic(x, SCHEME), *nq.minmax(x)
