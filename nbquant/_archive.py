@@ -49,10 +49,21 @@ class Writer:
             "nbquant_crc32": str(zlib.crc32(text.encode())),
         }
         with _replacing(path) as partial:
-            try:
-                save_file(self._tensors, partial, metadata)
-            except SafetensorError as error:
-                raise OSError(f"could not write {path}: {error}") from None
+            write_tensors(partial, self._tensors, metadata, label=str(path))
+
+
+def write_tensors(
+    path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str], label: str
+) -> None:
+    """Writes a safetensors file with the usual permissions, or raises `OSError` about `label`."""
+    # safetensors renames its own temporary file to `path`, and only the owner may read that one.
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"could not write {label}: {error}") from None
+    path.chmod(mode)
 
 
 @contextlib.contextmanager
@@ -67,12 +78,9 @@ def _replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     try:
-        # safetensors makes its own temporary file, which only its owner may read.
-        mode = partial.stat().st_mode
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.chmod(mode)
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(target, partial)
         partial.replace(target)

@@ -1,4 +1,4 @@
-"""Compresses whole checkpoints, with NumPy and nbquant's public functions alone."""
+"""Compresses whole checkpoints, without any framework."""
 
 from nbquant.checkpoint._compress import Summary, compress
 

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
+from nbquant._archive import write_tensors
 from nbquant.checkpoint._source import CONFIG, INDEX, WEIGHTS
 
 
@@ -59,7 +58,7 @@ def write_weights(folder: Path, modules: Iterable[Mapping[str, np.ndarray]], lim
     pending: dict[str, np.ndarray] = {}
 
     def write_shard() -> None:
-        _save(pending, folder / str(len(shards)))
+        write_tensors(folder / str(len(shards)), pending, {"format": "pt"}, label="the weights")
         shards.append({name: array.nbytes for name, array in pending.items()})
         pending.clear()
 
@@ -94,15 +93,6 @@ def copy_side_file(source: Path, destination: Path) -> None:
     with contextlib.suppress(UnicodeError):
         content = content.decode(json.detect_encoding(content)).encode()
     destination.write_bytes(content)
-
-
-def _save(arrays: dict[str, np.ndarray], path: Path) -> None:
-    try:
-        save_file(arrays, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from None
-    # The library makes its files private. The folder's mode is what the umask allows.
-    path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def _name_shards(folder: Path, shards: Sequence[Mapping[str, int]]) -> None:
