@@ -9,8 +9,11 @@ import numpy as np
 
 from nbquant import _checks
 from nbquant._archive import Reader, Writer, reading
-from nbquant._arrays import take
+from nbquant._arrays import take, take_typed
+from nbquant._blocks import Shape, grid_of
 from nbquant._descriptions import format_fields, format_from
+from nbquant._dtypes import INTEGERS, UINT8, unsigned
+from nbquant._formats import Float
 from nbquant._histogram_observer import HistogramObserver
 from nbquant._observers import MinMaxObserver, MovingAverageObserver, Observer
 from nbquant._qparams import QParams, Quantized
@@ -59,6 +62,7 @@ def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
     kind = type(value).__name__
     if isinstance(value, Quantized):
         qparams = _checks.instance(f"the qparams of {name!r}", value.qparams, QParams)
+        _check_codes(f"the codes of {name!r}", value.codes, qparams)
         return {"type": "Quantized", "parts": parts(codes=value.codes, qparams=qparams)}
     if isinstance(value, QParams):
         (format, stored_scale, zero_point), options = value._state()
@@ -89,6 +93,38 @@ def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
             f"{name!r} must be a QParams, Quantized, Scheme, built-in observer or array, not {kind}"
         )
     return {"type": "array", **writer.add(name, device.download(array))}
+
+
+def _check_codes(name: str, codes: Any, qparams: QParams) -> None:
+    """The codes must have a type and shape that `dequantize` takes, if need be after `unpack`."""
+    format = qparams.format
+    dtypes = (format.dtype, unsigned(format.dtype)) if isinstance(format, Float) else INTEGERS
+    array = take_typed(name, codes, dtypes)[1]
+    shape = tuple(array.shape)
+    misfit = _misfit(shape, qparams)
+    if misfit and shape and array.dtype == UINT8:
+        unpacked = [(*shape[:-1], count) for count in _packed_counts(shape[-1], format.bits)]
+        if not all(_misfit(candidate, qparams) for candidate in unpacked):
+            return
+    if misfit:
+        raise ValueError(f"{name}, of shape {shape}, must fit their qparams: {misfit}")
+
+
+def _misfit(shape: Shape, qparams: QParams) -> str | None:
+    try:
+        qparams._check_fits(grid_of(shape, qparams._granularity))
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _packed_counts(size: int, least_bits: int) -> set[int]:
+    """The numbers of codes that `pack` can turn into `size` bytes."""
+    return {
+        count
+        for bits in range(least_bits, 8)
+        for count in range(8 * max(size - 1, 0) // bits + 1, 8 * size // bits + 1)
+    }
 
 
 def _rebuild(reader: Reader, entry: dict[str, Any]) -> Any:

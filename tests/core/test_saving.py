@@ -143,6 +143,9 @@ class CustomObserver(nq.MinMaxObserver):
         {"a": np.zeros(2, "i4,f4")},
         {"a": np.ma.masked_array([1.0])},
         {"a": nq.Quantized(np.int8([1]), "int8")},
+        {"a": nq.Quantized(None, nq.QParams("int8", 1))},
+        {"a": nq.Quantized(np.float32([0.5]), nq.QParams("int8", 1))},
+        {"a": nq.Quantized(nq.QParams("int8", 1), nq.QParams("int8", 1))},
         {"a": CustomObserver(nq.Scheme("int8"))},
     ],
 )
@@ -151,6 +154,21 @@ def test_a_value_that_would_not_come_back_is_refused(path, values):
     with pytest.raises(TypeError, match="must"):
         nq.save(path, values)
     assert path.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("codes", [np.int8([1, 2]), np.uint8([1] * 4), np.uint8(1)])
+def test_codes_that_do_not_fit_their_scales_are_refused(path, codes):
+    with pytest.raises(ValueError, match=r"the codes of 'a', of shape .* must fit their qparams"):
+        nq.save(path, {"a": nq.Quantized(codes, nq.QParams("int4", [1, 1, 1], axis=0))})
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("scheme", [nq.MXFP4, nq.NF4, nq.Scheme("uint3", axis=1)], ids=repr)
+def test_packed_codes_come_back(path, scheme):
+    codes, qparams = nq.quantize_dynamic(normal((2, 129)), scheme)
+    values = {"w": nq.Quantized(nq.pack(codes, scheme.format.bits), qparams)}
+    nq.save(path, values)
+    assert_same_values(nq.load(path), values)
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):
