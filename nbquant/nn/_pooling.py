@@ -16,7 +16,7 @@ from nbquant.cpu._target import WIDTH
 from nbquant.nn import _images, _operands
 from nbquant.nn._operands import Activation
 from nbquant.nn._output import INT32_MAX, code_limits, nearest_code
-from nbquant.nn._window import Padding, Pair, Sliding, Window, pair, taps_inside
+from nbquant.nn._window import Padding, Pair, Sliding, Span, Window, pair, taps_inside
 
 
 def qmax_pool2d(
@@ -31,9 +31,11 @@ def qmax_pool2d(
     """The largest code in each window, with the qparams of `x`. Padding never wins.
 
     Without `kernel_size` the window is the whole image. `stride` defaults to the window's size.
+    Every window must hold a pixel of the image.
     """
     source = _operands.activation("x", x)
     images, window = _windowed(source, kernel_size, stride, padding, dilation, layout)
+    _refuse_empty_windows(window, padding)
     lowest = source.affine.format.min + source.affine.lift
     y = _pool(_Largest(), (source.affine.lift, lowest), images, window, layout, images.dtype)
     return Quantized(source.device.export(y), x[1])
@@ -52,7 +54,8 @@ def qavg_pool2d(
     """The mean of each window, rounded to the nearest code of `out_qparams`, or of those of `x`.
 
     Without `kernel_size` the window is the whole image. `stride` defaults to the window's size.
-    Padding counts as the value 0, unless `count_include_pad` is False.
+    Padding counts as the value 0, unless `count_include_pad` is False: then every window must hold
+    a pixel of the image.
     """
     source = _operands.activation("x", x)
     own, out = source.affine, _operands.output_affine(out_qparams) or source.affine
@@ -64,7 +67,9 @@ def qavg_pool2d(
             f"whose sum fits int32, not {taps}"
         )
     ratio = as_operand(min(own.scale / out.scale, float(np.finfo(FLOAT32).max)), FLOAT32)
-    least = taps if _checks.flag("count_include_pad", count_include_pad) else 1
+    if not _checks.flag("count_include_pad", count_include_pad):
+        _refuse_empty_windows(window, padding)
+    least = taps if count_include_pad else 1
     params = (own.lift, own.zero + own.lift, least, ratio, *code_limits(out))
     y = _pool(_Mean(), params, images, window, layout, out.format.dtype)
     return Quantized(source.device.export(y), x[1] if out_qparams is None else out_qparams)
@@ -80,6 +85,25 @@ def _windowed(
     kernel = pair("kernel_size", size if kernel_size is None else kernel_size)
     sliding = Sliding.checked(kernel, kernel if stride is None else stride, padding, dilation)
     return images, sliding.over("x", size)
+
+
+def _refuse_empty_windows(window: Window, padding: Any) -> None:
+    """No pixels have neither a largest nor a mean."""
+    if _misses_image(window.rows) or _misses_image(window.columns):
+        raise ValueError(
+            f"padding must leave a pixel of the image in every window, but with {padding!r} and "
+            f"kernel size {window.rows.taps, window.columns.taps} some hold only padding"
+        )
+
+
+def _misses_image(span: Span) -> bool:
+    """Whether all the taps of some position are in the padding."""
+    size, taps, stride, dilation, before, positions = span
+    if before > (taps - 1) * dilation or (positions - 1) * stride - before >= size:
+        return True
+    # Taps that are further apart than the image is long can step over it.
+    starts = range(-before, positions * stride - before, stride)
+    return dilation > size and any(start % dilation >= size for start in starts)
 
 
 @static

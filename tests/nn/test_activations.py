@@ -1,5 +1,7 @@
 """The operations without weights."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -45,8 +47,8 @@ def test_qrelu(rng, dtype):
 POOLS = [
     ((3, 3), {"stride": 2, "padding": 1}),
     ((2, 3), {"stride": (1, 2), "padding": ((0, 1), (2, 0))}),
-    ((2, 2), {"stride": 3, "padding": 3}),
 ]
+ONLY_PADDING_AT_THE_EDGES = ((2, 2), {"stride": 3, "padding": 3})
 
 
 @pytest.mark.parametrize(("channels", "dtype"), [(3, "int8"), (64, "uint8"), (70, "int8")])
@@ -64,7 +66,7 @@ def test_max_pool(every_piece_size, rng, channels, dtype):
 @pytest.mark.parametrize("count_include_pad", [False, True])
 def test_average_pool(every_piece_size, rng, channels, dtype, count_include_pad):
     x, out = random_quantized(rng, (2, channels, 7, 9), dtype), nq.QParams("uint8", 0.007, 99)
-    for kernel, options in POOLS:
+    for kernel, options in POOLS + [ONLY_PADDING_AT_THE_EDGES] * count_include_pad:
         counted = oracle.windows(np.ones_like(x.codes), kernel, **options, fill=count_include_pad)
         mean = oracle.windows(centered(x), kernel, **options).sum((4, 5)) / counted.sum(
             (4, 5)
@@ -75,6 +77,24 @@ def test_average_pool(every_piece_size, rng, channels, dtype, count_include_pad)
         steps = np.float32(mean) * (x.qparams.scale / out.scale)
         assert result.qparams is out
         assert_array_equal(result.codes, codes_of(steps, out), strict=True)
+
+
+def test_exactly_the_windows_without_a_pixel_are_refused():
+    for size, taps, stride, dilation, *ends in itertools.product(
+        *[(1, 2, 3)] * 4, *[(0, 1, 3)] * 2
+    ):
+        if size + sum(ends) <= (taps - 1) * dilation:
+            continue
+        x = nq.Quantized(np.ones((1, 1, 1, size), np.int8), nq.QParams("int8", 1))
+        options = {"stride": stride, "padding": (0, tuple(ends)), "dilation": dilation}
+        expected = oracle.windows(x.codes, (1, taps), **options, fill=0).max((4, 5))
+        if expected.all():
+            assert_array_equal(nn.qmax_pool2d(x, (1, taps), **options).codes, expected)
+        else:
+            with pytest.raises(ValueError, match="some hold only padding"):
+                nn.qmax_pool2d(x, (1, taps), **options)
+    with pytest.raises(ValueError, match="some hold only padding"):
+        nn.qavg_pool2d(x, 1, padding=(1, 0), count_include_pad=False)
 
 
 def test_pools_are_global_or_tile_the_image_by_default(rng):
