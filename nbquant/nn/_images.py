@@ -32,9 +32,11 @@ def to_nchw(x: Any) -> Any:
 
 
 def _converted(x: Any, old: str, new: str) -> Any:
-    if isinstance(x, Quantized):
+    if isinstance(x, tuple) and len(x) == 2 and isinstance(x[1], QParams):
         order = [old.index(letter) for letter in new]
-        return Quantized(_converted(x.codes, old, new), _reordered(x.qparams, order))
+        return Quantized(_converted(x[0], old, new), _reordered(x[1], order))
+    if isinstance(x, Quantized):
+        _checks.instance("x.qparams", x.qparams, QParams)
     device, array = host_array("x", x)
     if array.dtype.kind in "OUS" or array.dtype.itemsize > 8:
         raise TypeError(f"x must be an array of numbers of up to 8 bytes, not {array.dtype}")

@@ -130,3 +130,13 @@ def test_conversions_take_qparams_along(rng, granularity):
     x = nq.quantize_dynamic(rng.standard_normal((2, 3, 4, 5)), nq.Scheme("uint8", **granularity))
     assert_array_equal(nq.dequantize(*nn.to_nhwc(x)), nq.dequantize(*x).transpose(0, 2, 3, 1))
     assert_array_equal(nq.dequantize(*nn.to_nchw(nn.to_nhwc(x))), nq.dequantize(*x))
+
+
+def test_a_plain_pair_changes_layout_like_a_quantized(rng):
+    codes, qparams = random_quantized(rng, (2, 3, 4, 5), "int8")
+    for convert, order in (nn.to_nhwc, (0, 2, 3, 1)), (nn.to_nchw, (0, 3, 1, 2)):
+        result = convert((codes, qparams))
+        assert_array_equal(result.codes, codes.transpose(order), strict=True)
+        assert result.qparams is qparams
+    with pytest.raises(TypeError, match="qparams must be a QParams"):
+        nn.to_nhwc(nq.Quantized(codes, None))
