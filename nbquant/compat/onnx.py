@@ -19,6 +19,7 @@ from nbquant._dtypes import (
     COMPUTE_DTYPE,
     FLOAT16,
     FLOAT32,
+    FLOAT64,
     INT8,
     INT32,
     INT64,
@@ -26,6 +27,7 @@ from nbquant._dtypes import (
     UINT8,
 )
 from nbquant._formats import Float, as_format
+from nbquant._frameworks import is_instance, library_of
 from nbquant._qparams import QParams, Quantized, _positive_float32
 from nbquant.nn import QConv2d
 from nbquant.nn._layers import matmul, matmul_shape
@@ -71,23 +73,27 @@ def quantize_linear(
     saturate: int = 1,
 ) -> Any:
     """QuantizeLinear. It divides in the type of `y_scale`, unless `precision` names another."""
+    has_narrow_integers = library_of(x) is None or is_instance(x, "jax", "Array")
     device, x = host_array("x", x, (*COMPUTE_DTYPE, INT32))
     scale = host_array("y_scale", y_scale)[1]
     dtype = _code_dtype("y_zero_point", y_zero_point, _type("output_dtype", output_dtype, _CODES))
     precision = _real_type("precision", precision, scale)
     format = as_format(dtype)
-    saturate = _checks.integer("saturate", int(saturate), 0, 1)
+    if not isinstance(saturate, bool | np.bool_):
+        saturate = _checks.integer("saturate", saturate, 0, 1)
     saturates = bool(saturate) or not (isinstance(format, Float) and format.has_nan)
     qparams = _qparams("y", format, scale, y_zero_point, axis, block_size, saturates)
     with np.errstate(all="ignore"):
         x = x.astype(precision, copy=False)
         if precision.itemsize == 2:
+            _check_survives_rounding("y_scale", scale, precision)
             # The quotient is rounded to 16 bits, and only then to a code.
             scales = _qparams("y", INT8, scale, None, axis, block_size)
             x = x / dequantize(np.ones(x.shape, INT8), scales, precision)
             ones = np.ones(scale.shape)
             qparams = _qparams("y", format, ones, y_zero_point, axis, block_size, saturates)
-    return device.export(quantize(x, qparams).astype(dtype, copy=False))
+    codes = quantize(x, qparams)
+    return device.export(codes.astype(dtype, copy=False) if has_narrow_integers else codes)
 
 
 def dequantize_linear(
@@ -148,7 +154,8 @@ def qlinear_matmul(
     a_scales = _per_line("a_scale", _scales("a_scale", a_scale), np.atleast_2d(a), -2)
     b_scales = _per_line("b_scale", _scales("b_scale", b_scale), _as_columns(b), -1)
     steps = sums.astype(FLOAT32)
-    steps *= a_scales * b_scales / out.scale
+    with np.errstate(over="ignore"):
+        steps *= _multiplier(a_scales, b_scales, out.scale)
     return device.export(quantize(steps, QParams(out.format, 1, out.zero_point)).reshape(shape))
 
 
@@ -159,6 +166,7 @@ def conv_integer(
 
     The attributes are `auto_pad`, `dilations`, `group`, `kernel_shape`, `pads` and `strides`.
     """
+    _check_attributes("conv_integer", attributes)
     return _convolve((x, 1, x_zero_point), (w, 1, w_zero_point), None, None, **attributes)
 
 
@@ -175,6 +183,7 @@ def qlinear_conv(
     **attributes: Any,
 ) -> Any:
     """QLinearConv in one or two dimensions, with the attributes of `conv_integer`."""
+    _check_attributes("qlinear_conv", attributes)
     bias = None if B is None else host_array("B", B, INTEGERS)[1]
     out = _output_qparams(y_scale, y_zero_point)
     return _convolve(
@@ -210,6 +219,25 @@ def _code_dtype(
 
 def _scales(name: str, value: Any) -> np.ndarray:
     return _positive_float32(name, host_array(name, value)[1])
+
+
+def _check_survives_rounding(name: str, scale: np.ndarray, precision: np.dtype) -> None:
+    rounded = scale.astype(FLOAT32).astype(precision)
+    if (bad := (rounded == 0) | np.isinf(rounded)).any():
+        raise ValueError(
+            f"{name} must be positive and finite as a {precision}, the precision of the division, "
+            f"not {scale[bad][0]!s}"
+        )
+
+
+def _multiplier(a_scale: np.ndarray, b_scale: np.ndarray, y_scale: np.ndarray) -> np.ndarray:
+    """`a_scale * b_scale / y_scale`, always finite, so that a sum of zero stays zero.
+
+    It is computed in float32 like onnxruntime's, except where that leaves float32's range.
+    """
+    plain = a_scale * b_scale / y_scale
+    wide = np.minimum(a_scale.astype(FLOAT64) * b_scale / y_scale, np.finfo(FLOAT32).max)
+    return np.where(np.isinf(plain) | (plain == 0), wide.astype(FLOAT32), plain)
 
 
 def _zeros(name: str, value: Any) -> np.ndarray:
@@ -287,6 +315,13 @@ def _split_zero(
         raise ValueError(f"{label} must be within {codes.dtype}, not {zero_point}")
     shared = int(zero.mean()) if zero.size else 0
     return Quantized(codes, QParams(codes.dtype, 1, shared)), zero - shared
+
+
+def _check_attributes(function: str, names: Collection[str]) -> None:
+    allowed = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+    for name in names:
+        if name not in allowed:
+            raise TypeError(f"{function} has the attributes {', '.join(allowed)}, not {name!r}")
 
 
 def _convolve(

@@ -253,9 +253,41 @@ def test_python_numbers_stand_for_float32_and_for_codes():
     assert_same([ops.dequantize_linear(np.int8([-5]), 0.5, -2)], [np.float32([-1.5])])
 
 
+@pytest.mark.parametrize(
+    ("number", "expected"),
+    [(22, np.int8([-8, 1, 7])), (21, np.uint8([0, 1, 15])), (26, np.int8([-2, 1, 1]))],
+)
+def test_torch_gets_narrow_integers_as_bytes(number, expected):
+    x = pytest.importorskip("torch").tensor([-9, 0.5, 9])
+    y = ops.quantize_linear(x, 0.5, output_dtype=number)
+    assert_same([y.numpy(), ops.dequantize_linear(y, 1).numpy()], [expected, np.float32(expected)])
+
+
+@pytest.mark.parametrize(
+    ("scale", "y_scale", "expected"),
+    [(1e30, 1, [3, 127, -128]), (2.0**64, 2.0**127, [3, 5, -1]), (2.0**-75, 2.0**-149, [3, 3, 2])],
+)
+def test_scales_whose_product_leaves_float32(scale, y_scale, expected):
+    a, b = np.int8([1]), np.int8([[0, 1, -2]])
+    y = ops.qlinear_matmul(a, scale, 0, b, scale, 0, y_scale, np.int8(3))
+    assert_same([y], [np.int8(expected)])
+
+
+def test_saturate_may_be_a_bool():
+    y = [ops.quantize_linear([1e9], 1, output_dtype=19, saturate=s)[0] for s in (True, np.False_)]
+    assert y == [57344, np.inf]
+
+
 X, IMAGE = np.ones((2, 2), np.uint8), np.ones((1, 1, 2, 2), np.uint8)
 REFUSED = {
     "y_scale must be positive": lambda: ops.quantize_linear([1.0], 0.0),
+    "finite as a float16.* not 1e-08": lambda: ops.quantize_linear([0.0], 1e-8, precision=10),
+    "finite as a float16.* not 100000": lambda: ops.quantize_linear([1e6], 1e5, precision=10),
+    "saturate must be an integer": lambda: ops.quantize_linear([1.0], 1.0, saturate=0.5),
+    "conv_integer has .* strides, not 'stride'": lambda: ops.conv_integer(IMAGE, IMAGE, stride=1),
+    "qlinear_conv has .* not 'groups'": lambda: ops.qlinear_conv(
+        IMAGE, 1, 0, IMAGE, 1, 0, 1, 0, groups=1
+    ),
     "y_zero_point's dtype must be one of int8": lambda: ops.quantize_linear(
         [1.0], 1.0, np.uint8(0), output_dtype=3
     ),
