@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help=f"the most to put in one file and hold in memory (default: {SHARD_SIZE // 10**6}MB)",
     )
-    parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    parser.add_argument(
+        "--force", action="store_true", help="replace OUT if it holds a checkpoint and nothing else"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

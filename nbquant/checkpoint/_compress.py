@@ -72,18 +72,20 @@ def compress(
     companions = side_files(model.folder)
     for path in companions:
         refuse_lfs_pointer(path)
-    destination = Path(out).expanduser().resolve()
+    copies = {path.relative_to(model.folder): path for path in companions}
+    destination = _output.Destination(Path(out).expanduser().resolve(), force, copies.keys())
     inputs = [model.folder / CONFIG, *model.weight_files, *companions]
-    _output.check_destination(destination, model.folder, inputs, force)
+    destination.check_apart_from(model.folder, inputs)
+    destination.check_replaceable()
 
     snr_db: dict[str, float] = {}
     config = _new_config(config, plan, name)
-    with _output.staged(destination, force) as folder:
+    with _output.staged(destination) as folder:
         tensors = _with_progress(model.tensors, progress) if progress else model.tensors
         _output.write_weights(folder, _converted(tensors, plan, snr_db), shard_size)
         bytes_after = _total_size(folder.glob("*.safetensors"))
-        for path in companions:
-            _output.copy_side_file(path, folder / path.relative_to(model.folder))
+        for copy, path in copies.items():
+            _output.copy_side_file(path, folder / copy)
         # Last, so that what a killed process leaves behind cannot be loaded.
         _output.write_json(folder / CONFIG, config)
     kept = {tensor.name: reason for tensor, reason in plan.kept.items()}

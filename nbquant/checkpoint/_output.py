@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,34 +16,87 @@ import numpy as np
 from nbquant._archive import write_tensors
 from nbquant.checkpoint._source import CONFIG, INDEX, WEIGHTS
 
+#: What tools generate for a checkpoint. A README, a licence or code may be somebody's own work.
+_GENERATED = re.compile(
+    r"model(-[0-9]+-of-[0-9]+)?\.safetensors|model\.safetensors\.index\.json"
+    r"|((generation|tokenizer|(video_)?(pre)?processor)_)?config\.json"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab|chat_template)\.json|chat_template\.jinja"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model"
+)
+_MOST_NAMES = 5
 
-def check_destination(out: Path, folder: Path, files: Sequence[Path], force: bool) -> None:
-    """`out` is resolved. `files` are the source's, which may be links that leave its `folder`."""
-    if _is_within(out, folder) or any(_is_within(path, out) for path in (folder, *files)):
-        raise ValueError(f"the output {out} overlaps the source {folder}: choose another folder")
-    if not out.exists():
-        return
-    if not out.is_dir():
-        raise FileExistsError(f"the output {out} exists and is not a folder")
-    if not force:
-        raise FileExistsError(f"the output {out} exists: use --force to replace it")
-    if _is_within(Path.cwd(), out):
-        raise ValueError(f"the output {out} holds the working directory, so it cannot be replaced")
-    if not (out / CONFIG).exists() and any(path.is_dir() for path in out.iterdir()):
-        raise ValueError(f"the output {out} has subfolders and no {CONFIG}, so it is not replaced")
+
+@dataclass(frozen=True)
+class Destination:
+    #: Resolved.
+    path: Path
+    force: bool
+    #: The side files of the new checkpoint, relative to it.
+    side_files: Collection[Path]
+
+    def check_apart_from(self, folder: Path, files: Sequence[Path]) -> None:
+        """`files` are the source's, which may be links that leave its `folder`."""
+        out = self.path
+        if _is_within(out, folder) or any(_is_within(path, out) for path in (folder, *files)):
+            raise ValueError(
+                f"the output {out} overlaps the source {folder}: choose another folder"
+            )
+
+    def check_replaceable(self) -> None:
+        """Passes nothing, an empty folder, and with `force` a checkpoint that has nothing else."""
+        out = self.path
+        if not out.exists():
+            return
+        if not out.is_dir():
+            raise FileExistsError(f"the output {out} exists and is not a folder")
+        if _is_within(Path.cwd(), out):
+            raise ValueError(
+                f"the output {out} holds the working directory, so it cannot be replaced"
+            )
+        if os.path.ismount(out):
+            raise ValueError(f"the output {out} is a mount point: choose a folder inside it")
+        if not any(out.iterdir()):
+            return
+        if not ((out / CONFIG).is_file() and any((out / n).is_file() for n in (WEIGHTS, INDEX))):
+            raise FileExistsError(
+                f"the output {out} is neither empty nor a checkpoint: choose another folder"
+            )
+        if others := [str(path) for path in self._foreign_paths(out)]:
+            names = ", ".join(others[:_MOST_NAMES] + ["..."] * (len(others) > _MOST_NAMES))
+            raise FileExistsError(
+                f"the output {out} holds more than a checkpoint, so it is not replaced: "
+                f"move {names}, or choose another folder"
+            )
+        if not self.force:
+            raise FileExistsError(f"the output {out} exists: use --force to replace it")
+
+    def _foreign_paths(self, folder: Path) -> Iterator[Path]:
+        """What is not generated, and would have no successor in the new checkpoint."""
+        for path in sorted(folder.iterdir()):
+            name = path.relative_to(self.path)
+            if not path.is_dir():
+                if not (name in self.side_files or _GENERATED.fullmatch(str(name))):
+                    yield name
+            elif any(name in file.parents for file in self.side_files):
+                yield from self._foreign_paths(path)
+            else:
+                yield name
 
 
 @contextlib.contextmanager
-def staged(out: Path, replace: bool) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `out` if the block succeeds."""
+def staged(destination: Destination) -> Iterator[Path]:
+    """Yields an empty folder, which takes the destination's place if the block succeeds."""
+    out = destination.path
     out.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".nbquant-", dir=out.parent))
     new, old = scratch / "partial", scratch / "previous"
     try:
         new.mkdir()
         yield new
-        if replace and out.exists():
+        if out.exists():
             _flush(new)
+            destination.check_replaceable()  # Files may have arrived meanwhile.
+            shutil.copymode(out, new)
             out.rename(old)
         new.rename(out)
     except OSError as error:

@@ -46,7 +46,7 @@ def test_replacing_needs_force(cli, model, old, tmp_path):
     [
         *((name, "overlaps") for name in ("model", "model/int4", ".", "link", "link/int4")),
         ("notes.txt", "not a folder"),
-        ("documents", "subfolders"),
+        ("documents", "neither empty nor a checkpoint"),
         ("documents/taxes", "working directory"),
     ],
 )
@@ -57,6 +57,57 @@ def test_force_has_limits(cli, model, tmp_path, monkeypatch, destination, messag
     monkeypatch.chdir(tmp_path / (destination if "working" in message else "model"))
     with unchanged(tmp_path):
         assert message in cli.fails("compress", model, tmp_path / destination, "--force")
+
+
+def write_files(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("keep")
+
+
+@pytest.mark.parametrize(
+    "names", [["thesis.docx"], ["config.json"], ["config.json", "src/a.py", ".git/HEAD"]]
+)
+def test_force_replaces_only_a_checkpoint(cli, model, out, tmp_path, names):
+    write_files(out, names)
+    with unchanged(tmp_path):
+        assert "neither empty nor a checkpoint" in cli.fails("compress", model, out, "--force")
+
+
+@pytest.mark.parametrize(
+    "name", ["notes.txt", "README.md", "train_config.json", ".git/HEAD", "1_Pooling/notes.txt"]
+)
+def test_force_spares_what_was_added_to_a_checkpoint(cli, model, old, tmp_path, name):
+    write_files(model, ["1_Pooling/config.json"])
+    write_files(old, [name])
+    with unchanged(tmp_path):
+        error = cli.fails("compress", model, old, "--force")
+    assert f"move {Path(name.removesuffix('/HEAD'))}, or" in error
+
+
+def test_force_replaces_side_files_and_drops_another_models_tokenizer(model, old):
+    names = ["README.md", "1_Pooling/config.json"]
+    write_files(old, [*names, "merges.txt"])
+    write_files(model, names)
+    (model / "README.md").write_text("new")
+    compress(model, old, force=True)
+    assert (old / "README.md").read_text() == "new"
+    assert snapshot(old).keys() == snapshot(model).keys()
+
+
+def test_a_file_that_arrives_meanwhile_is_spared(model, old):
+    before = snapshot(old)
+    with pytest.raises(OSError, match=r"move notes\.txt"):
+        compress(model, old, force=True, progress=lambda *_: write_files(old, ["notes.txt"]))
+    assert snapshot(old) == before | {Path("notes.txt"): b"keep"}
+
+
+def test_an_empty_folder_needs_no_force_and_stays_private(model, out):
+    out.mkdir(0o700)
+    mode = out.stat().st_mode
+    compress(model, out)
+    assert read_quantization(out)["format"] == "pack-quantized"
+    assert out.stat().st_mode == mode
 
 
 @pytest.mark.parametrize(
