@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import nbquant as nq
+from nbquant import _checks
 from nbquant.checkpoint import _output, _plan, _storage
 from nbquant.checkpoint._files import Tensor, read_json, refuse_lfs_pointer
 from nbquant.checkpoint._modules import fused_name, ignore_list, module_of
@@ -54,12 +55,15 @@ def compress(
     """Writes the model `source`, a folder or a Hugging Face name, compressed, to the folder `out`.
 
     The arguments are those of `nbquant compress`; `shard_size` is in bytes. `progress(done, total)`
-    is told how many values have been handled. Bad input raises `ValueError` or `OSError`, and any
-    failure leaves `out` as it was.
+    is told how many values have been handled. Bad input raises `ValueError`, `TypeError` or
+    `OSError`, and any failure leaves `out` as it was.
     """
     name, options = str(scheme).lower(), Options(group_size, asymmetric, clip_search)
     _plan.check_choices(name, options)
-    if not (isinstance(shard_size, int) and shard_size > 0):
+    force, patterns = _checks.flag("force", force), _patterns(ignore)
+    if not (progress is None or callable(progress)):
+        raise TypeError(f"progress must be a function or None, not {progress!r}")
+    if isinstance(shard_size, bool) or not (isinstance(shard_size, int) and shard_size > 0):
         raise ValueError(f"the shard size must be a positive number of bytes, not {shard_size!r}")
     model = open_source(source)
     start = time.perf_counter()
@@ -67,7 +71,6 @@ def compress(
         raise ValueError(f"{source} is a single file: give the folder with the model's {CONFIG}")
     config = read_json(model.folder / CONFIG)
     _plan.check_unquantized(model.tensors, config, model.folder / CONFIG)
-    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     plan = _plan.make_plan(model.tensors, config, name, options, patterns)
     companions = side_files(model.folder)
     for path in companions:
@@ -91,6 +94,14 @@ def compress(
     kept = {tensor.name: reason for tensor, reason in plan.kept.items()}
     seconds = time.perf_counter() - start
     return Summary(plan.scheme, _total_size(model.weight_files), bytes_after, seconds, snr_db, kept)
+
+
+def _patterns(ignore: Any) -> list[str]:
+    is_many = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+    patterns = list(ignore) if is_many else [ignore]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"ignore must be a string or an iterable of strings, not {ignore!r}")
+    return patterns
 
 
 def _new_config(config: dict[str, Any], plan: _plan.Plan, name: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import nbquant as nq
+from nbquant import _checks
 from nbquant.checkpoint._files import Tensor
 
 GroupSize: TypeAlias = int | Literal["channel"] | None
@@ -26,6 +27,8 @@ class Options:
     clip_search: bool = False
 
     def __post_init__(self) -> None:
+        _checks.flag("asymmetric", self.asymmetric)
+        _checks.flag("clip_search", self.clip_search)
         size = self.group_size
         is_count = isinstance(size, numbers.Integral) and not isinstance(size, bool) and size > 0
         if not (is_count or size in (None, "channel")):

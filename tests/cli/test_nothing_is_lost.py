@@ -145,6 +145,18 @@ def test_a_bad_weight_is_named(cli, old, tmp_path, name, value, scheme, message)
     assert f"{name} holds {message} at index (3, 5)" in error
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("force", "no"), ("asymmetric", "false"), ("clip_search", 1), ("progress", True)),
+        *(("ignore", None), ("ignore", [1]), ("ignore", b"fc")),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(model, old, name, value):
+    with unchanged(old), pytest.raises(TypeError, match=f"{name} must be"):
+        compress(model, old, **{name: value})
+
+
 def test_an_infinite_mask_is_no_bad_weight(tmp_path, out):
     tensors = {"fc.weight": weights((4, 32)), "mask": np.array([-np.inf, np.inf], np.float16)}
     assert "mask" in compress(write_model(tmp_path / "model", tensors), out).kept
