@@ -12,10 +12,17 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-#: What a model needs besides its weights: configs, tokenizers, templates, code and licences.
-_SIDE_FILES = (
-    *("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "*.py", "*.md"),
-    *("LICENSE*", "NOTICE*"),
+#: What a model needs besides its weights: configs, templates, code, tokenizers and licences.
+#: The patterns match in any letter case, here and on the Hub.
+_SIDE_FILES = tuple(
+    re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern)
+    for pattern in (
+        *("*.json", "*.txt", "*.jinja", "*.py", "*.md"),
+        *("*.model", "*.model.v*", "*.spm", "*.tiktoken", "*.tokenizer"),
+        *("*.codes", "*.bpe", "*.vocab"),
+        *("licen?e*", "*licen?e", "*licen?es", "notice*", "*notice", "*notices", "copying*"),
+        *("copyright*", "use_policy*"),
+    )
 )
 #: The numbered modules of sentence-transformers, and named chat templates.
 _SIDE_FOLDERS = ("[0-9]*_*", "*chat_templates")
@@ -54,7 +61,7 @@ def side_files(folder: Path) -> list[Path]:
         for path in folder.iterdir()
         if any(fnmatchcase(path.name, pattern) for pattern in _SIDE_FILES)
         and path.name != CONFIG
-        and not path.name.endswith(".index.json")
+        and not path.name.lower().endswith(".index.json")
     ]
     files += [path for pattern in _SIDE_FOLDERS for path in folder.glob(f"{pattern}/*")]
     return sorted(path for path in files if not (path.is_dir() or path.name.startswith(".")))

@@ -61,6 +61,8 @@ def test_codes_follow_from_the_stored_scales(tmp_path, out, monkeypatch, bits):
 def test_everything_else_is_carried_over(model, out):
     (model / "1_Pooling").mkdir()
     wanted = ["LICENSE", "merges.txt", "chat_template.jinja", "1_Pooling/config.json"]
+    wanted += ["tokenizer.model.v3", "vocab.bpe", "spiece.vocab", "prophetnet.tokenizer"]
+    wanted += ["licence", "license.rst", "MODEL_LICENSE", "Notice", "COPYING", "README.MD"]
     for name in (*wanted, "pytorch_model.bin", "pytorch_model.bin.index.json", ".secret.json"):
         (model / name).write_text(name)
     summary, stored = compress(model, out), read_weights(out)
