@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nbquant.checkpoint._files import Tensor
+from nbquant.checkpoint._files import Tensor, matches
 
 _EMBEDDING = re.compile(
     r"emb|position|codebook|bias|_tokens?$|^(wte|wpe|w|pe_k|shared|query_feat|reference_points)$"
@@ -42,6 +42,10 @@ def module_of(tensor: Tensor) -> str:
 
 def is_expert(tensor: Tensor) -> bool:
     return bool(re.search(r"\.experts\.[0-9]+\.", tensor.name))
+
+
+def is_ignored_by(tensor: Tensor, pattern: str) -> bool:
+    return matches(tensor.name, pattern) or matches(_loaded_name(tensor.name), pattern)
 
 
 def reason_to_keep(tensor: Tensor, config: dict[str, Any]) -> str | None:
@@ -78,7 +82,9 @@ def ignore_list(kept: Sequence[Tensor], compressed: Sequence[Tensor]) -> list[st
     """The config's `ignore`. A loader expects every other Linear layer to be compressed."""
     layers = [module_of(tensor) for tensor in compressed]
     modules = [module_of(tensor) for tensor in kept if _is_weight_matrix(tensor)]
-    names = dict.fromkeys([*modules, *([] if "lm_head" in layers else ["lm_head"])])
+    names = dict.fromkeys(modules)
+    if not any(_loaded_name(layer) == "lm_head" for layer in layers):
+        names["lm_head"] = None
     # Loaders add, drop and rename prefixes, so a layer also goes by its shortest unique ending.
     taken = {ending for layer in layers for ending in _endings(layer)}
     for module in modules:
@@ -90,12 +96,17 @@ def ignore_list(kept: Sequence[Tensor], compressed: Sequence[Tensor]) -> list[st
     return list(names)
 
 
+def _loaded_name(name: str) -> str:
+    """transformers renames GPT-NeoX's head."""
+    return re.sub(r"^embed_out\b", "lm_head", name)
+
+
 def _is_weight_matrix(tensor: Tensor) -> bool:
     return tensor.name.endswith(".weight") and len(tensor.shape) == 2
 
 
 def _is_embedding(module: str) -> bool:
-    return bool(_EMBEDDING.search(_role(module)))
+    return bool(_EMBEDDING.search(_role(module))) and not re.match(_HEAD, module)
 
 
 def _role(module: str) -> str:

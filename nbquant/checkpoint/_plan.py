@@ -8,7 +8,7 @@ from typing import Any
 
 import nbquant as nq
 from nbquant.checkpoint._files import Tensor, matches
-from nbquant.checkpoint._modules import is_expert, reason_to_keep
+from nbquant.checkpoint._modules import is_expert, is_ignored_by, reason_to_keep
 from nbquant.checkpoint._schemes import (
     PRESETS,
     Options,
@@ -83,7 +83,7 @@ def make_plan(
 
 
 def _reason_to_ignore(tensor: Tensor, patterns: Sequence[str]) -> str | None:
-    return next((f"ignored by {p!r}" for p in patterns if matches(tensor.name, p)), None)
+    return next((f"ignored by {p!r}" for p in patterns if is_ignored_by(tensor, p)), None)
 
 
 def _options_for_experts(name: str, options: Options, layers: Sequence[Tensor]) -> Options:

@@ -104,6 +104,30 @@ def test_an_untied_head_is_compressed(tmp_path, out):
     np.testing.assert_array_equal(values(load(out).lm_head.weight), expected.astype(np.float32))
 
 
+def tiny(model_type, folder, loader=transformers.AutoModelForCausalLM, **options):
+    """Saves a seeded model of any architecture, and returns it."""
+    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 128}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
+    torch.manual_seed(0)
+    model = loader.from_config(transformers.AutoConfig.for_model(model_type, **sizes | options))
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+@pytest.mark.parametrize("ignore", [(), "lm_head", "embed_out"])
+def test_the_head_of_gpt_neox(tmp_path, out, ignore):
+    head = values(tiny("gpt_neox", tmp_path / "model").get_output_embeddings().weight)
+    summary = compress(tmp_path / "model", out, ignore=ignore)
+    expected = head if ignore else nq.fake_quantize_dynamic(head, summary.scheme)
+    np.testing.assert_array_equal(values(load(out).get_output_embeddings().weight), expected)
+
+
+def test_a_tied_embed_out_is_kept(tmp_path, out):
+    tensors = {"embed_out.weight": weights((50, 64)), "fc.weight": weights((4, 64))}
+    summary = compress(write_model(tmp_path / "model", tensors), out)
+    assert summary.kept == {"embed_out.weight": "head tied to the embedding"}
+
+
 def test_a_mixture_of_experts(tmp_path, out):
     torch.manual_seed(0)
     sizes = {key: value for key, value in LLAMA.items() if type(value) is int}
