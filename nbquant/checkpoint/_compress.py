@@ -15,7 +15,7 @@ import nbquant as nq
 from nbquant import _checks
 from nbquant.checkpoint import _output, _plan, _storage
 from nbquant.checkpoint._files import Tensor, read_json, refuse_lfs_pointer
-from nbquant.checkpoint._modules import fused_name, ignore_list, module_of
+from nbquant.checkpoint._modules import MODELS_THAT_LOAD_PACKED, fused_name, ignore_list, module_of
 from nbquant.checkpoint._schemes import PRESETS, GroupSize, Options
 from nbquant.checkpoint._source import CONFIG, open_source, side_files
 
@@ -106,7 +106,9 @@ def _patterns(ignore: Any) -> list[str]:
 
 def _new_config(config: dict[str, Any], plan: _plan.Plan, name: str) -> dict[str, Any]:
     ignored = ignore_list(list(plan.kept), plan.layers)
-    config = config | {"quantization_config": _storage.quantization_config(plan.scheme, ignored)}
+    loads_packed = config.get("model_type") in MODELS_THAT_LOAD_PACKED
+    quantization = _storage.quantization_config(plan.scheme, ignored, loads_packed)
+    config = config | {"quantization_config": quantization}
     if name in PRESETS and plan.dtype != "bfloat16":
         # In any other type, the model's first matrix product would fail.
         config.update(dtype="bfloat16", torch_dtype="bfloat16")

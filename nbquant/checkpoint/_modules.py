@@ -24,6 +24,13 @@ _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clv
 _CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
 #: Their layers look like ordinary Linear ones, but are tied to each other or of another class.
 _UNSUPPORTED_MODELS = ("zamba", "zamba2", "ibert")
+#: transformers loads these with packed layers. Many others read each Linear layer's `weight` while
+#: they load, and a packed layer has none.
+MODELS_THAT_LOAD_PACKED = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2"),
+    *("gemma3_text", "phi", "phi3", "granite", "olmo", "olmo2", "smollm3", "starcoder2"),
+    *("stablelm", "cohere", "gpt_neox", "opt", "bloom", "bert"),
+)
 #: Siblings that inference engines fuse into one matrix.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),

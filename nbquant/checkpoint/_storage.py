@@ -14,7 +14,8 @@ _WORD_BITS = 32
 _SCALE_DTYPES = {"float8_e8m0fnu": "torch.uint8", "float8_e4m3fn": "torch.float8_e4m3fn"}
 
 
-def quantization_config(scheme: nq.Scheme, ignore: list[str]) -> dict[str, Any]:
+def quantization_config(scheme: nq.Scheme, ignore: list[str], loads_packed: bool) -> dict[str, Any]:
+    """Unless the model `loads_packed`, transformers is told to expand packed layers as it loads."""
     weights: dict[str, Any] = {
         "num_bits": scheme.format.bits,
         "type": "int" if isinstance(scheme.format, nq.Int) else "float",
@@ -28,12 +29,14 @@ def quantization_config(scheme: nq.Scheme, ignore: list[str]) -> dict[str, Any]:
     if scheme.scale_format in _SCALE_DTYPES:
         weights.update(scale_dtype=_SCALE_DTYPES[scheme.scale_format])
     format = _format_name(scheme)
+    expand = format.endswith("pack-quantized") and not loads_packed
     return {
         "quant_method": "compressed-tensors",
         "format": format,
         "quantization_status": "compressed",
         "ignore": ignore,
         "config_groups": {"group_0": {"targets": ["Linear"], "format": format, "weights": weights}},
+        **({"dequantize": True} if expand else {}),
     }
 
 

@@ -5,7 +5,16 @@ import pytest
 
 import nbquant as nq
 from nbquant.checkpoint import compress
-from tests.cli.models import LAYERS, LLAMA, llama_tensors, read_weights, weights, write_model
+from nbquant.checkpoint._modules import MODELS_THAT_LOAD_PACKED
+from tests.cli.models import (
+    LAYERS,
+    LLAMA,
+    llama_tensors,
+    read_quantization,
+    read_weights,
+    weights,
+    write_model,
+)
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -160,3 +169,43 @@ def test_a_model_whose_loader_drops_a_prefix_and_ties_another_head(tmp_path, out
         assert torch.equal(layer.output.dense.weight, original.output.dense.weight)
         x, y = (values(block.attention.output.dense.weight) for block in (original, layer))
         np.testing.assert_array_equal(y, nq.fake_quantize_dynamic(x, summary.scheme))
+
+
+@pytest.mark.parametrize("model_type", MODELS_THAT_LOAD_PACKED)
+def test_models_that_stay_packed_until_their_first_call(tmp_path, out, model_type):
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
+    tiny(model_type, tmp_path / "model", num_key_value_heads=2, **experts)
+    compress(tmp_path / "model", out)
+    model = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert any(name.endswith("weight_packed") for name in model.state_dict())
+    assert model(TOKENS)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "options"),
+    [
+        *((name, "ForCausalLM", {}) for name in ("falcon", "mamba", "gpt_bigcode", "rwkv")),
+        ("modernbert", "ForMaskedLM", {}),
+        ("t5", "ForSeq2SeqLM", {"d_ff": 64}),
+        ("siglip_vision_model", "", {"image_size": 32}),
+    ],
+)
+def test_other_models_are_expanded_as_they_load(tmp_path, out, model_type, kind, options):
+    loader = getattr(transformers, f"AutoModel{kind}")
+    original = tiny(model_type, tmp_path / "model", loader, **options).state_dict()
+    summary = compress(tmp_path / "model", out)
+    loaded = loader.from_pretrained(out).state_dict()
+    changed = [name for name in original if not torch.equal(original[name], loaded[name])]
+    assert len(changed) == len(summary.snr_db)
+    for name in changed:
+        expected = nq.fake_quantize_dynamic(values(original[name]), summary.scheme)
+        np.testing.assert_array_equal(values(loaded[name]), expected, err_msg=name)
+
+
+@pytest.mark.parametrize(("name", "options", "scheme"), CASES, ids=repr)
+def test_each_scheme_expanded_while_loading(tmp_path, out, monkeypatch, name, options, scheme):
+    monkeypatch.setattr("nbquant.checkpoint._compress.MODELS_THAT_LOAD_PACKED", ())
+    compress(write_model(tmp_path / "model", llama_tensors()), out, name, **options)
+    is_packed = any(key.endswith("weight_packed") for key in read_weights(out))
+    assert read_quantization(out).get("dequantize", False) == is_packed
+    assert_loads_as(scheme, llama_tensors(), out)
