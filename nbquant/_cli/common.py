@@ -30,6 +30,13 @@ def add_scheme_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def swallowed_by_ignore(patterns: Sequence[str], positionals: str) -> str:
+    return (
+        f"--ignore took {', '.join(map(repr, patterns))} as patterns: "
+        f"put {positionals} before --ignore, or end the patterns with --"
+    )
+
+
 @contextlib.contextmanager
 def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
     """Yields `show(done, total)`, which draws only on a terminal, and from its first call on."""

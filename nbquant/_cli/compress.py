@@ -4,7 +4,7 @@ import argparse
 import re
 from collections import Counter
 
-from nbquant._cli.common import add_scheme_options, progress_bar, table
+from nbquant._cli.common import add_scheme_options, progress_bar, swallowed_by_ignore, table
 from nbquant.checkpoint._compress import SHARD_SIZE, Summary, compress
 from nbquant.checkpoint._plan import SCHEMES
 
@@ -13,8 +13,13 @@ _WORST_LAYERS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a model folder or Hugging Face name")
-    parser.add_argument("out", metavar="OUT", help="the folder to write")
+    source = parser.add_argument(
+        "source", metavar="SOURCE", help="a model folder or Hugging Face name"
+    )
+    out = parser.add_argument("out", metavar="OUT", help="the folder to write")
+    # `run` reports them missing, since only it can see that --ignore took them.
+    source.required = out.required = False
+    parser.set_defaults(usage_error=parser.error)
     parser.add_argument(
         "-s",
         "--scheme",
@@ -36,6 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.out is None:
+        missing = ["SOURCE", "OUT"] if arguments.source is None else ["OUT"]
+        message = f"the following arguments are required: {', '.join(missing)}"
+        if len(arguments.ignore) > 1:
+            message += f". {swallowed_by_ignore(arguments.ignore, ' and '.join(missing))}"
+        arguments.usage_error(message)
     with progress_bar("Compressing") as show:
         summary = compress(
             arguments.source,

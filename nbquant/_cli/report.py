@@ -3,12 +3,15 @@
 import argparse
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nbquant._cli.common import add_scheme_options, progress_bar, table
-from nbquant.checkpoint._files import Tensor, matches
+from nbquant._cli.common import add_scheme_options, progress_bar, swallowed_by_ignore, table
+from nbquant.checkpoint._files import Tensor
+from nbquant.checkpoint._modules import is_ignored_by
+from nbquant.checkpoint._plan import warn_of_idle_patterns
 from nbquant.checkpoint._report import (
     KNOWN_NAMES,
     Measurement,
@@ -71,17 +74,21 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _float_tensors(source: str | None, ignore: Sequence[str]) -> list[Tensor]:
-    tensors = [
-        tensor
-        for tensor in (sample_tensors() if source is None else open_source(source).tensors)
-        if tensor.is_float and not any(matches(tensor.name, pattern) for pattern in ignore)
-    ]
+    if source is None and any(map(_looks_like_a_source, ignore[1:])):
+        raise ValueError(swallowed_by_ignore(ignore, "SOURCE"))
+    found = sample_tensors() if source is None else open_source(source).tensors
+    warn_of_idle_patterns(found, ignore)
+    tensors = [t for t in found if t.is_float and not any(is_ignored_by(t, p) for p in ignore)]
     if not tensors:
         raise ValueError(
             f"{source or 'the built-in data'} has no float16, bfloat16, float32 or float64 tensor"
             + (" that is not ignored" if ignore else "")
         )
     return tensors
+
+
+def _looks_like_a_source(pattern: str) -> bool:
+    return not pattern.startswith("re:") and ("/" in pattern or os.path.exists(pattern))
 
 
 def _as_table(rows: Sequence[Row], sums: Mapping[str, Measurement]) -> str:

@@ -62,10 +62,7 @@ def make_plan(
     ignore: Sequence[str],
 ) -> Plan:
     reasons = {t: reason_to_keep(t, config) or _reason_to_ignore(t, ignore) for t in tensors}
-    for pattern in ignore:
-        # A tied head is often missing from the file, and is always left alone.
-        if not any(matches(name, pattern) for name in ("lm_head", *(t.name for t in tensors))):
-            warnings.warn(f"the pattern {pattern!r} matches no tensor", stacklevel=3)
+    warn_of_idle_patterns(tensors, ignore)
     candidates = [tensor for tensor, reason in reasons.items() if reason is None]
     if any(map(is_expert, candidates)):
         options = _options_for_experts(name, options, candidates)
@@ -80,6 +77,13 @@ def make_plan(
         raise ValueError(f"the model has no layer that {name} can compress. It has: {found}")
     dtype = _model_dtype(config, layers)
     return Plan(with_scales_as(dtype, scheme), layers, kept, dtype)
+
+
+def warn_of_idle_patterns(tensors: Sequence[Tensor], patterns: Sequence[str]) -> None:
+    for pattern in patterns:
+        # A tied head is often missing from the file, and is always left alone.
+        if not (matches("lm_head", pattern) or any(is_ignored_by(t, pattern) for t in tensors)):
+            warnings.warn(f"the pattern {pattern!r} matches no tensor", stacklevel=4)
 
 
 def _reason_to_ignore(tensor: Tensor, patterns: Sequence[str]) -> str | None:

@@ -150,6 +150,16 @@ def test_a_pattern_that_matches_nothing_is_pointed_out(cli, model, out):
     assert cli.stderr == "nbquant: warning: the pattern 'proj' matches no tensor\n"
 
 
+def test_paths_that_follow_the_patterns_are_pointed_out(cli, capsys, model, out):
+    with pytest.raises(SystemExit, match="2"):
+        cli("compress", "--ignore", "o_proj", model, out)
+    assert "put SOURCE and OUT before --ignore" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        cli("compress", model)
+    assert capsys.readouterr().err.endswith("required: OUT\n")
+    assert "10 layers" in cli("compress", "--ignore", "o_proj", "q_proj", "--", model, out)
+
+
 def test_fused_layers_share_a_global_scale(model, out):
     compress(model, out, "nvfp4")
     stored, source = read_weights(out), llama_tensors()

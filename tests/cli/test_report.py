@@ -131,6 +131,16 @@ def test_a_sharded_model_is_listed_whole_and_patterns_thin_it(cli, sharded):
     assert {row["tensor"] for row in rows} == {f"{layer}.weight" for layer in LAYERS}
 
 
+def test_a_pattern_that_matches_nothing_is_pointed_out(cli, matrix):
+    assert len(report(cli, matrix, "-s", "int8", "--ignore", "typo")["tensors"]) == 1
+    assert cli.stderr == "nbquant: warning: the pattern 'typo' matches no tensor\n"
+
+
+def test_a_source_among_the_patterns_is_not_replaced_by_built_in_data(cli, matrix):
+    for source in matrix, "owner/name":
+        assert "put SOURCE before --ignore" in cli.fails("report", "--ignore", "norm", source)
+
+
 def test_the_table_shows_the_figures(cli, matrix):
     lines, restored = cli("report", matrix, "-s", "int8").splitlines(), symmetric(X, 8, 256)
     assert lines[2] == "x  float32 [16, 256]"
