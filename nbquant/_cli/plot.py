@@ -13,7 +13,7 @@ try:
 except ImportError:
     raise ImportError("--plot needs the plot extra: pip install 'nbquant[plot]'") from None
 
-from nbquant.checkpoint._report import Measurement, Row, totals
+from nbquant.checkpoint._report import Measurement, Row, coverage, totals
 
 _MARKERS = "osD^v"
 _MOST_LABELS = 16
@@ -37,7 +37,8 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     for index, (scheme, total) in enumerate(totals(rows).items()):
         color, marker = colormaps["tab10"](index % 10), _MARKERS[(index + index // 10) % 5]
         point = total.bits_per_value, _error(total)
-        by_size.plot(*point, marker, color=color, label=scheme, fillstyle="none", ms=9, mew=1.6)
+        label = f"{scheme} ({note})" if (note := coverage(total, rows)) else scheme
+        by_size.plot(*point, marker, color=color, label=label, fillstyle="none", ms=9, mew=1.6)
         errors = [_error(row.outcomes[scheme]) for row in layers]
         by_layer.plot(errors, color=color, marker=marker, markersize=2.5, linewidth=0.7)
     by_size.set(title="Error against size", xlabel="bits per value, scales included")

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from nbquant.checkpoint._report import (
     KNOWN_NAMES,
     Measurement,
     Row,
+    coverage,
     measure,
     sample_tensors,
     totals,
@@ -24,7 +25,8 @@ from nbquant.checkpoint._schemes import Options
 from nbquant.checkpoint._source import open_source
 
 _DEFAULT_SCHEMES = ("int8", "fp8", "mxfp8", "int4", "nf4", "nvfp4", "mxfp4")
-_HEADINGS = ("scheme", "bits/value", "SNR (dB)", "max error", "Gvalues/s")
+_HEADINGS = ("scheme", "bits/value", "SNR (dB)", "max error", "Gvalues/s", "")
+_MOST_REASONS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,8 +69,11 @@ def run(arguments: argparse.Namespace) -> None:
         for row in measure(tensors, arguments.scheme or _DEFAULT_SCHEMES, options):
             rows.append(row)
             show(done := done + row.tensor.size, total)
+    if not totals(rows):
+        reasons = dict.fromkeys(str(reason) for row in rows for reason in row.outcomes.values())
+        raise ValueError(f"every tensor was skipped: {'; '.join(list(reasons)[:_MOST_REASONS])}")
     format = _as_json if arguments.json else _as_table
-    print(format([] if arguments.totals else rows, totals(rows)))
+    print(format(rows, arguments.totals))
     if arguments.plot:
         plot.draw(rows, arguments.source or "Built-in data", arguments.plot)
 
@@ -91,22 +96,31 @@ def _looks_like_a_source(pattern: str) -> bool:
     return not pattern.startswith("re:") and ("/" in pattern or os.path.exists(pattern))
 
 
-def _as_table(rows: Sequence[Row], sums: Mapping[str, Measurement]) -> str:
-    sections: list[tuple[str, Mapping[str, Measurement | str]]] = [
-        (f"{row.tensor.name}  {row.tensor.dtype} {list(row.tensor.shape)}", row.outcomes)
-        for row in rows
+def _as_table(rows: Sequence[Row], only_totals: bool) -> str:
+    sections = [
+        (
+            f"{row.tensor.name}  {row.tensor.dtype} {list(row.tensor.shape)}",
+            [_cells(*item) for item in row.outcomes.items()],
+        )
+        for row in ([] if only_totals else rows)
     ]
-    if len(rows) != 1:
-        sections.append(("All tensors", sums))
+    if len(sections) != 1:
+        sums = totals(rows)
+        lines = [
+            _cells(scheme, sums[scheme], coverage(sums[scheme], rows))
+            if scheme in sums
+            else _cells(scheme, "it holds no tensor")
+            for scheme in rows[0].outcomes
+        ]
+        # After so many lines, the first headings have scrolled away.
+        sections.append(("All tensors", [list(_HEADINGS)] * (len(sections) > 3) + lines))
     cells: list[Sequence[str]] = [_HEADINGS]
-    for title, outcomes in sections:
-        cells += [[""], [title], *(_cells(*item) for item in outcomes.items())]
-    if len(sections) > 4:
-        cells.insert(-len(sums) or len(cells), _HEADINGS)  # The first ones have scrolled away.
+    for title, lines in sections:
+        cells += [[""], [title], *lines]
     return "\n".join(table(cells))
 
 
-def _cells(scheme: str, outcome: Measurement | str) -> list[str]:
+def _cells(scheme: str, outcome: Measurement | str, note: str = "") -> list[str]:
     if isinstance(outcome, str):
         return [f"  {scheme}", f"skipped: {outcome}"]
     return [
@@ -115,17 +129,22 @@ def _cells(scheme: str, outcome: Measurement | str) -> list[str]:
         f"{outcome.distortion.snr_db:.1f}",
         f"{outcome.distortion.max_error:.2e}",
         f"{outcome.values_per_second / 1e9:.2f}",
+        note,
     ]
 
 
-def _as_json(rows: Sequence[Row], sums: Mapping[str, Measurement]) -> str:
+def _as_json(rows: Sequence[Row], only_totals: bool) -> str:
     tensors = [
         {"tensor": tensor.name, "dtype": tensor.dtype, "shape": tensor.shape, **_fields(*item)}
-        for row in rows
+        for row in ([] if only_totals else rows)
         for tensor in [row.tensor]
         for item in row.outcomes.items()
     ]
-    schemes = [_fields(*item) for item in sums.items()]
+    schemes = [
+        _fields(scheme, total)
+        | {"tensors": total.tensors, "tensors_skipped": len(rows) - total.tensors}
+        for scheme, total in totals(rows).items()
+    ]
     return json.dumps({"tensors": tensors, "totals": schemes}, indent=1, allow_nan=False)
 
 

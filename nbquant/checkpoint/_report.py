@@ -34,6 +34,7 @@ class Measurement:
     #: To choose the scales and compute the codes.
     seconds: float = 0.0
     distortion: Distortion = field(default_factory=Distortion)
+    tensors: int = 0
 
     def __add__(self, other: Measurement) -> Measurement:
         return Measurement(
@@ -41,6 +42,7 @@ class Measurement:
             self.bits + other.bits,
             self.seconds + other.seconds,
             self.distortion + other.distortion,
+            self.tensors + other.tensors,
         )
 
     @property
@@ -83,6 +85,11 @@ def totals(rows: Sequence[Row]) -> dict[str, Measurement]:
             if isinstance(outcome, Measurement):
                 sums[name] = sums.get(name, Measurement()) + outcome
     return {name: sums[name] for name in rows[0].outcomes if name in sums}
+
+
+def coverage(total: Measurement, rows: Sequence[Row]) -> str:
+    """Says how many tensors a total is over, if it is not over all."""
+    return f"{total.tensors} of {len(rows)} tensors" if total.tensors < len(rows) else ""
 
 
 def sample_tensors() -> list[Tensor]:
@@ -157,4 +164,4 @@ def _outcome(codec: _Codec, x: np.ndarray, runs: int) -> Measurement | str:
             return str(refusal)
         seconds = min(seconds, time.perf_counter() - start)
     lost = distortion(x, codec.decode(encoded, x))
-    return Measurement(x.size, codec.bits(encoded), seconds, lost)
+    return Measurement(x.size, codec.bits(encoded), seconds, lost, tensors=1)

@@ -93,6 +93,24 @@ def test_totals_are_over_all_values(cli, tmp_path):
     assert result["totals"][0]["snr_db"] == pytest.approx(snr_db(both, symmetric(both, 8, 256)))
 
 
+def test_totals_say_how_many_tensors_they_are_over(cli, tmp_path):
+    np.savez(tmp_path / "two.npz", x=X, odd=X[:, :50])
+    arguments = (tmp_path / "two.npz", "-s", "int8,q8_0", "--totals")
+    int8, q8_0 = cli("report", *arguments).splitlines()[-2:]
+    assert "tensors" not in int8
+    assert q8_0.endswith("   1 of 2 tensors")
+    counts = [(t["tensors"], t["tensors_skipped"]) for t in report(cli, *arguments)["totals"]]
+    assert counts == [(2, 0), (1, 1)]
+    last = cli("report", *arguments, "--ignore", "x").splitlines()[-1]
+    assert last.split(maxsplit=1) == ["q8_0", "skipped: it holds no tensor"]
+
+
+@pytest.mark.parametrize("options", [[], ["--totals"], ["--json"]])
+def test_measuring_nothing_is_an_error(cli, matrix, options):
+    np.save(matrix, [1, np.nan])
+    assert "every tensor was skipped: it holds NaN" in cli.fails("report", matrix, *options)
+
+
 @pytest.mark.parametrize("factor", [1e-30, 1e30])
 def test_squares_that_leave_float32_do_not_spoil_the_ratio(cli, matrix, factor):
     x = X * np.float32(factor)
