@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant._arithmetic.rounding import ROUNDINGS
+from nbquant._arithmetic.rounding import ROUNDINGS, Gaps
 from nbquant._dtypes import FLOAT32, FLOAT64, INT32, UINT32, signed
 from nbquant._formats import Codebook, Float, Format, Int
 from nbquant._lanes import (
@@ -48,7 +48,7 @@ class IntCodes:
     def round(self, x: Lanes, rounding: str, noise: Any, offset: Lanes | None = None) -> Rounded:
         """`offset` is a whole number to add after rounding."""
         exact = self.exact_dtype(x.dtype)
-        whole = ROUNDINGS[rounding](x, noise).to(exact)
+        whole = ROUNDINGS[rounding].whole(x, noise).to(exact)
         if offset is not None:
             whole += offset.to(exact)
         level = clamp(whole, self.format.min, self.format.max)
@@ -133,9 +133,9 @@ class FloatCodes:
         if mantissa_bits == 0 and rounding == "nearest_even":
             # Without a mantissa, it is the exponent that must come out even.
             odd = (binade & 1).to(x.dtype)
-            whole = ROUNDINGS[rounding](abs(steps) - odd, noise) + odd
+            whole = ROUNDINGS[rounding].whole(abs(steps) - odd, noise) + odd
         else:
-            whole = abs(ROUNDINGS[rounding](steps, noise))
+            whole = abs(ROUNDINGS[rounding].whole(steps, noise))
         whole = minimum(whole, 2 << mantissa_bits)
         return (binade << mantissa_bits) + whole.to(INT32), whole * step
 
@@ -156,12 +156,7 @@ class FloatCodes:
     @staticmethod
     def _rounds_outward(x: Lanes, rounding: str) -> Lanes:
         """As in IEEE 754, a finite number that is rounded toward zero cannot overflow."""
-        bounds = {
-            "toward_zero": (-math.inf, math.inf),
-            "floor": (0, math.inf),
-            "ceil": (-math.inf, 0),
-        }
-        lowest, highest = bounds.get(rounding, (0, 0))
+        lowest, highest = ROUNDINGS[rounding].inward
         return ~(isfinite(x) & (x > lowest) & (x < highest))
 
     def decode(self, code: Lanes, dtype: np.dtype) -> Lanes:
@@ -195,7 +190,8 @@ class CodebookCodes:
         with np.errstate(over="ignore"):
             table = np.array(self.values, x.dtype)
             table = np.hstack([2 * table[0] - table[1], table, 2 * table[-1] - table[-2]])
-        if rounding == "stochastic":
+        thresholds = ROUNDINGS[rounding].thresholds
+        if thresholds is None:
             below = _count_below(table[1:-1].tolist(), x)
             lower = lookup(table[:-1].tolist(), below, x.dtype)
             upper = lookup(table[1:].tolist(), below, x.dtype)
@@ -203,7 +199,9 @@ class CodebookCodes:
             code = clamp(place, 0, len(self.values) - 1)
             inside = code == place
         else:
-            first, *between, last = _thresholds(table, rounding)
+            gaps = Gaps(table[:-1], table[1:])
+            limits = np.clip(thresholds(gaps), gaps.lower, gaps.before_upper)
+            first, *between, last = limits.tolist()
             code = _count_below(between, x)
             inside = (x > first) & (x <= last)
         return Rounded(code, lookup(self.values, code, x.dtype), inside)
@@ -213,22 +211,6 @@ class CodebookCodes:
         index = minimum(code.to(UINT32), len(self.values) - 1)
         level = lookup(self.values, index.to(INT32), dtype)
         return where(index == code.to(UINT32), level, math.nan)
-
-
-def _thresholds(table: np.ndarray, rounding: str) -> list[float]:
-    """For each pair of neighbours, the largest number that goes to the lower one."""
-    lower, upper = table[:-1], table[1:]
-    middle = lower / 2 + upper / 2
-    before_middle, before_upper = np.nextafter(middle, lower), np.nextafter(upper, lower)
-    by_mode = {
-        "nearest_even": middle,
-        "nearest_away": np.where(middle < 0, middle, before_middle),
-        "nearest_up": before_middle,
-        "toward_zero": np.where(middle < 0, lower, before_upper),
-        "floor": before_upper,
-        "ceil": lower,
-    }
-    return list(np.clip(by_mode[rounding], lower, before_upper).tolist())
 
 
 def _count_below(thresholds: list[float], x: Lanes) -> Lanes:

@@ -1,15 +1,49 @@
 """The rounding modes, and the noise for the stochastic one."""
 
 import hashlib
+import math
 import secrets
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbquant import _checks
 from nbquant._dtypes import INT32, UINT32
 from nbquant._lanes import Lanes, ceil, copysign, floor, rint, trunc, where
+
+
+class Gaps(NamedTuple):
+    """The intervals between a codebook's neighbouring entries."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+
+    @property
+    def middle(self) -> np.ndarray:
+        return self.lower / 2 + self.upper / 2
+
+    @property
+    def before_middle(self) -> np.ndarray:
+        return np.nextafter(self.middle, self.lower)
+
+    @property
+    def before_upper(self) -> np.ndarray:
+        return np.nextafter(self.upper, self.lower)
+
+
+class Rounding(NamedTuple):
+    """All that the formats need to know of a mode. No field has a default, so none is forgotten."""
+
+    #: Rounds to a whole number, given noise in [0, 1). Infinities and NaN pass through.
+    whole: Callable[[Lanes, Any], Lanes]
+    #: The largest number in each gap that goes to its lower end. None if the noise decides.
+    thresholds: Callable[[Gaps], np.ndarray] | None
+    #: The open interval whose numbers always go toward zero, and so cannot overflow a float format.
+    inward: tuple[float, float]
+
+
+_NOWHERE = (0, 0)
 
 
 def _nearest_away(x: Lanes, noise: Any) -> Lanes:
@@ -28,16 +62,20 @@ def _stochastic(x: Lanes, noise: Lanes) -> Lanes:
     return where(x - below > noise.to(x.dtype), below + 1, below)
 
 
-#: Each mode rounds to a whole number, given noise in [0, 1). Infinities and NaN pass through.
-#: Every format derives its rounding from these.
-ROUNDINGS: dict[str, Callable[[Lanes, Any], Lanes]] = {
-    "nearest_even": lambda x, noise: rint(x),
-    "nearest_away": _nearest_away,
-    "nearest_up": _nearest_up,
-    "toward_zero": lambda x, noise: trunc(x),
-    "floor": lambda x, noise: floor(x),
-    "ceil": lambda x, noise: ceil(x),
-    "stochastic": _stochastic,
+ROUNDINGS: dict[str, Rounding] = {
+    "nearest_even": Rounding(lambda x, noise: rint(x), lambda gap: gap.middle, _NOWHERE),
+    "nearest_away": Rounding(
+        _nearest_away, lambda gap: np.where(gap.middle < 0, gap.middle, gap.before_middle), _NOWHERE
+    ),
+    "nearest_up": Rounding(_nearest_up, lambda gap: gap.before_middle, _NOWHERE),
+    "toward_zero": Rounding(
+        lambda x, noise: trunc(x),
+        lambda gap: np.where(gap.middle < 0, gap.lower, gap.before_upper),
+        (-math.inf, math.inf),
+    ),
+    "floor": Rounding(lambda x, noise: floor(x), lambda gap: gap.before_upper, (0, math.inf)),
+    "ceil": Rounding(lambda x, noise: ceil(x), lambda gap: gap.lower, (-math.inf, 0)),
+    "stochastic": Rounding(_stochastic, None, _NOWHERE),
 }
 
 

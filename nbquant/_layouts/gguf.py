@@ -36,7 +36,7 @@ class Q8(Layout):
         return _choice(to_float(magnitude) / 127)
 
     def code(self, x: Lanes, inverse: Lanes) -> Lanes:
-        return ROUNDINGS["nearest_away"](clamp(x * inverse, -127, 127), None).to(INT32)
+        return ROUNDINGS["nearest_away"].whole(clamp(x * inverse, -127, 127), None).to(INT32)
 
     def value(self, code: Lanes, scale: Lanes) -> Lanes:
         return code.view(INT8).to(FLOAT32) * scale

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import nbquant as nq
+from nbquant._arithmetic import rounding as modes
 from tests import oracle
 from tests.support import (
     EDGE_VALUES,
@@ -149,3 +150,16 @@ def test_codebooks_of_any_size(device, size):
     check_rounding(device, probes(format), nq.QParams(format, 1))
     values = nq.dequantize(device.put(np.arange(size).astype(np.uint8)), nq.QParams(format, 2))
     assert_same(device.get(values), 2 * np.float32(format.values))
+
+
+@pytest.mark.parametrize("rounding", [mode for mode in modes.ROUNDINGS if mode != "stochastic"])
+def test_the_fields_of_a_rounding_mode_agree(rounding):
+    def rounded(x, format, **options):
+        return nq.fake_quantize(np.float32(x), nq.QParams(format, 1, rounding=rounding, **options))
+
+    x = [whole + part for whole in range(-3, 3) for part in (0, 0.25, 0.75)]
+    assert_same(rounded(x, nq.Codebook(range(-8, 8))), rounded(x, "int4"))
+    # The largest float8_e5m2 is 7 steps of 8192.
+    steps = np.float32([-7.75, -7.25, 7.25, 7.75])
+    overflows = np.isinf(rounded(8192 * steps, "float8_e5m2", saturate=False))
+    assert_same(overflows, abs(rounded(steps, "int8")) == 8)
