@@ -11,7 +11,7 @@ from nbquant._apply import check_codes, code_range
 from nbquant._arrays import Source, lazy_version
 from nbquant._device import Array, Bags, Device
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE, FLOAT32, INT8, INT64, INTEGERS, UINT8
-from nbquant._formats import NAMED, Float
+from nbquant._formats import BY_DTYPE
 from nbquant._layouts import BY_NAME, Layout
 from nbquant._layouts.bits import Pack, Unpack, packed_bytes
 from nbquant._layouts.layout import Decode
@@ -19,7 +19,7 @@ from nbquant._layouts.layout import Decode
 LAYOUTS = tuple(BY_NAME)
 
 #: The width of the codes in each one-byte dtype that is not an integer.
-_CODE_BITS = {f.dtype: f.bits for f in NAMED.values() if isinstance(f, Float) and f.bits <= 8}
+_CODE_BITS = {dtype: format.bits for dtype, format in BY_DTYPE.items() if format.bits <= 8}
 _CODE_BITS[BOOL] = 1
 _PACKABLE = (*INTEGERS, *_CODE_BITS)
 #: A strided table is encoded from copies of about this many values at a time.

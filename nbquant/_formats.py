@@ -66,7 +66,7 @@ class Int:
     def name(self) -> str:
         if self == Int(self.bits, self.signed):
             return f"{'int' if self.signed else 'uint'}{self.bits}"
-        return f"Int.between({self.min}, {self.max})"
+        return _NAMES.get(self) or f"Int.between({self.min}, {self.max})"
 
     def __repr__(self) -> str:
         return self.name
@@ -147,14 +147,12 @@ class Float:
     @cached_property
     def dtype(self) -> np.dtype:
         """The dtype of the codes: the format's own if it has one, else unsigned bits."""
-        name = _FLOAT_NAMES.get(self)
-        if name is None:
-            return _smallest_integer(self.bits, signed=False)
-        return np.dtype(getattr(ml_dtypes, name, name))
+        own = _dtype_called(self.name)
+        return _smallest_integer(self.bits, signed=False) if own is None else own
 
     @property
     def name(self) -> str:
-        return _FLOAT_NAMES.get(self) or (
+        return _NAMES.get(self) or (
             f"Float({self.exponent_bits}, {self.mantissa_bits}, "
             f"specials={self.specials!r}, bias={self.bias})"
         )
@@ -199,7 +197,7 @@ class Codebook:
 
     @property
     def name(self) -> str:
-        return "nf4" if self == nf4 else f"Codebook({list(self.values)})"
+        return _NAMES.get(self) or f"Codebook({list(self.values)})"
 
     def __repr__(self) -> str:
         return self.name
@@ -212,6 +210,11 @@ FormatLike: TypeAlias = Format | str | np.dtype | type
 
 def _smallest_integer(bits: int, signed: bool) -> np.dtype:
     return np.dtype(f"{'i' if signed else 'u'}{1 if bits <= 8 else 2 if bits <= 16 else 4}")
+
+
+def _dtype_called(name: str) -> np.dtype | None:
+    kind = np.float16 if name == "float16" else getattr(ml_dtypes, name, None)
+    return None if kind is None else np.dtype(kind)
 
 
 int2, uint2 = Int(2), Int(2, signed=False)
@@ -236,22 +239,27 @@ nf4 = Codebook(
     ]
 )
 
-#: The float formats that have a dtype, under its name.
-_FLOAT_NAMES = {
-    float8_e4m3fn: "float8_e4m3fn",
-    float8_e4m3fnuz: "float8_e4m3fnuz",
-    float8_e5m2: "float8_e5m2",
-    float8_e5m2fnuz: "float8_e5m2fnuz",
-    float6_e2m3fn: "float6_e2m3fn",
-    float6_e3m2fn: "float6_e3m2fn",
-    float4_e2m1fn: "float4_e2m1fn",
-    Float(3, 4): "float8_e3m4",
-    Float(4, 3): "float8_e4m3",
-    Float(4, 3, specials="fnuz", bias=11): "float8_e4m3b11fnuz",
-    Float(5, 10): "float16",
-    Float(8, 7): "bfloat16",
+#: Every name but `intN` and `uintN`, in lower case. If ml_dtypes or NumPy has a dtype of a float
+#: format's name, its codes have that dtype.
+NAMED: dict[str, Format] = {
+    "float8_e4m3fn": float8_e4m3fn,
+    "float8_e4m3fnuz": float8_e4m3fnuz,
+    "float8_e5m2": float8_e5m2,
+    "float8_e5m2fnuz": float8_e5m2fnuz,
+    "float6_e2m3fn": float6_e2m3fn,
+    "float6_e3m2fn": float6_e3m2fn,
+    "float4_e2m1fn": float4_e2m1fn,
+    "float8_e3m4": Float(3, 4),
+    "float8_e4m3": Float(4, 3),
+    "float8_e4m3b11fnuz": Float(4, 3, specials="fnuz", bias=11),
+    "float16": Float(5, 10),
+    "bfloat16": Float(8, 7),
+    "nf4": nf4,
 }
-NAMED: dict[str, Format] = {name: format for format, name in _FLOAT_NAMES.items()} | {"nf4": nf4}
+#: A format with several names goes by the first.
+_NAMES = {format: name for name, format in reversed(NAMED.items())}
+#: The float formats whose codes have a dtype of their own, by that dtype.
+BY_DTYPE = {f.dtype: f for f in NAMED.values() if isinstance(f, Float) and f.dtype.kind != "u"}
 
 
 def as_format(format: Any) -> Format:

@@ -15,7 +15,7 @@ from nbquant._blocks import Block, Granularity, Grid, Order
 from nbquant._descriptions import settings_text
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, UINT8
-from nbquant._formats import NAMED, Float, Format, FormatLike, Int, as_format
+from nbquant._formats import BY_DTYPE, Format, FormatLike, Int, as_format
 from nbquant.cpu._device import HOST
 
 SCALE_FORMATS: tuple[np.dtype, ...] = (
@@ -23,7 +23,7 @@ SCALE_FORMATS: tuple[np.dtype, ...] = (
     FLOAT16,
     BFLOAT16,
     E8M0,
-    *(format.dtype for format in NAMED.values() if isinstance(format, Float) and format.bits == 8),
+    *(dtype for dtype, format in BY_DTYPE.items() if format.bits == 8),
 )
 
 
