@@ -47,7 +47,7 @@ def quantize(x: Any, qp: QParams, seed: int | None, out: Any) -> Any:
 
 
 def fake_quantize(x: Any, qp: QParams, return_mask: bool, seed: int | None, out: Any) -> Any:
-    make_step, seed = functools.partial(FakeQuantize, with_mask=False), _fixed(seed)
+    make_step, seed = functools.partial(FakeQuantize, with_mask=False), _fixed(seed, qp)
     y = _map_step(make_step, x.dtype.newbyteorder("="), x, qp, seed, out)
     return (y, gradient_mask(x, qp, seed, None)) if _checks.flag("return_mask", return_mask) else y
 
@@ -87,9 +87,13 @@ def _rows_of_chunk(
         raise ValueError(f"in the chunk that starts at index {start}, {error}") from None
 
 
-def _fixed(seed: int | None) -> int:
-    """A lazy array must have the same values each time that it is computed."""
-    return secrets.randbits(64) if seed is None else seed
+def _fixed(seed: int | None, qp: QParams) -> int | None:
+    """A lazy array must have the same values each time that it is computed.
+
+    The seed is part of the graph's keys, so none is drawn unless it will be used.
+    """
+    needed = _checks.instance("qp", qp, QParams).rounding == "stochastic"
+    return secrets.randbits(64) if needed and seed is None else seed
 
 
 def _check_lazy_call(name: str, x: Any, out: Any = None) -> None:
@@ -176,7 +180,7 @@ class _Shifted(Step):
 def _map_step(
     make_step: MakeStep, dtype: np.dtype, x: Any, qp: QParams, seed: int | None, out: Any
 ) -> Any:
-    run = functools.partial(_run_step, make_step, dtype, x.shape, _fixed(seed))
+    run = functools.partial(_run_step, make_step, dtype, x.shape, _fixed(seed, qp))
     return _map_chunks(run, "x", x, qp, out)
 
 
@@ -184,7 +188,7 @@ def _run_step(
     make_step: MakeStep,
     dtype: np.dtype,
     whole: Shape,
-    seed: int,
+    seed: int | None,
     chunk: Any,
     qp: QParams,
     place: Place,

@@ -9,6 +9,7 @@ import numpy as np
 
 import nbquant
 from nbquant import _checks
+from nbquant._arithmetic.rounding import checked_seed
 from nbquant._blocks import Granularity, Shape, grid_of
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE
 from nbquant._float_mode import with_subnormals
@@ -21,8 +22,8 @@ __all__ = ["fake_quantize"]
 def fake_quantize(x: Any, qp: QParams, *, seed: Any = None) -> jax.Array:
     """`nbquant.fake_quantize`, whose derivative is 1 wherever the clamp changed nothing, else 0.
 
-    Stochastic rounding needs a `seed`: an integer or a key from `jax.random.key`, traced or not.
-    Under `jit` or `vmap` the kernel runs in a host callback.
+    Stochastic rounding needs a `seed`: an integer, or a key from `jax.random.key` or `PRNGKey`,
+    traced or not. Under `jit` or `vmap` the kernel runs in a host callback.
     """
     x = jnp.asarray(x)
     _checks.dtype("x's dtype", x.dtype, COMPUTE_DTYPE)
@@ -37,13 +38,23 @@ def fake_quantize(x: Any, qp: QParams, *, seed: Any = None) -> jax.Array:
 
 def _seed_words(seed: Any) -> Any:
     """The low and the high 32 bits, since JAX has no 64-bit integers by default."""
-    if isinstance(seed, jax.Array) and seed.ndim == 0:
+    if isinstance(seed, jax.Array | np.ndarray) and seed.ndim:
+        try:
+            seed = jax.random.wrap_key_data(jnp.asarray(seed))
+            is_one_key = seed.ndim == 0
+        except TypeError:
+            is_one_key = False
+        if not is_one_key:
+            raise TypeError(
+                f"seed must be an integer or one key, not {seed.dtype} of shape {seed.shape}"
+            )
+    if isinstance(seed, jax.Array):
         if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
             return jax.random.bits(seed, (2,), jnp.uint32)
         if jnp.issubdtype(seed.dtype, jnp.integer) and isinstance(seed, jax.core.Tracer):
             high = seed >> 32 if seed.dtype.itemsize == 8 else jnp.zeros_like(seed)
             return jnp.stack([seed, high]).astype(jnp.uint32)
-    return np.array(divmod(_checks.integer("seed", seed, 0, 2**64 - 1), 2**32)[::-1], np.uint32)
+    return np.array(divmod(checked_seed(seed), 2**32)[::-1], np.uint32)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -79,11 +79,15 @@ ROUNDINGS: dict[str, Rounding] = {
 }
 
 
+def checked_seed(seed: Any) -> int:
+    return _checks.integer("seed", seed, 0, 2**64 - 1)
+
+
 def noise_key(seed: int | None) -> int:
     """Spreads a seed over 64 bits, so that neighbouring seeds give unrelated noise."""
     if seed is None:
         return secrets.randbits(63)
-    data = _checks.integer("seed", seed, 0, 2**64 - 1).to_bytes(8, "little")
+    data = checked_seed(seed).to_bytes(8, "little")
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nbquant import _checks
+from nbquant._arithmetic.rounding import checked_seed
 from nbquant._arrays import take
 from nbquant._qparams import QParams
 from nbquant.torch import _ops
@@ -42,7 +43,7 @@ def operands_of(qp: QParams, x: Tensor | None = None) -> tuple[Any, ...]:
 
 def seed_tensor(rounding: str, seed: int | None = None) -> Tensor | None:
     if seed is not None:
-        seed = _checks.integer("seed", seed, 0, 2**64 - 1)
+        seed = checked_seed(seed)
     if rounding != "stochastic":
         return None
     if seed is None:

@@ -92,6 +92,13 @@ def test_noise_without_a_seed_is_fixed_for_each_call():
     assert not np.array_equal(*dask.compute(first, second))
 
 
+@pytest.mark.parametrize("function", [nq.quantize, nq.fake_quantize, nq.gradient_mask])
+def test_equal_calls_share_their_tasks(function):
+    x = da.from_array(X, CHUNKS)
+    first, second, other = (function(x, nq.QParams("int4", scale)) for scale in (1, 1, 2))
+    assert first.name == second.name != other.name
+
+
 @pytest.mark.parametrize(("layout", "width"), [("rowwise4", 69), ("q8_0", 64)])
 def test_layouts(layout, width):
     data, expected = (

@@ -88,6 +88,8 @@ def test_stochastic_rounding_with_each_kind_of_seed():
     first, second = jax.random.split(jax.random.key(0))
     assert_array_equal(jax.jit(forward)(x, first), forward(x, first))
     assert not np.array_equal(forward(x, first), forward(x, second))
+    for function in forward, jax.jit(forward):
+        assert_array_equal(function(x, jax.random.PRNGKey(5)), forward(x, jax.random.key(5)))
     dx = jax.jit(jax.grad(lambda x, seed: forward(x, seed).sum()))(x, 2)
     assert_array_equal(dx, nq.gradient_mask(x, STOCHASTIC, seed=2))
 
@@ -100,6 +102,8 @@ def test_stochastic_rounding_with_each_kind_of_seed():
         (X, nq.NF4, None, TypeError, "qp must be a QParams"),
         (X, STOCHASTIC, None, ValueError, "seed must be given"),
         (X, STOCHASTIC, 0.5, TypeError, "seed must be an integer"),
+        (X, STOCHASTIC, np.arange(2), TypeError, "seed must be an integer or one key"),
+        (X, STOCHASTIC, np.ones((3, 2), "u4"), TypeError, "seed must be an integer or one key"),
     ],
 )
 def test_bad_arguments_raise_while_tracing(x, qp, seed, error, message):
