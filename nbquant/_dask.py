@@ -26,7 +26,6 @@ from nbquant._arrays import Source, take_typed
 from nbquant._blocks import Granularity, Shape, grid_of
 from nbquant._device import Device, Job
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE, UINT64
-from nbquant._histogram_observer import HistogramObserver
 from nbquant._lanes import Lanes, static
 from nbquant._observer_state import State
 from nbquant._observers import MinMaxObserver, Observer
@@ -209,6 +208,11 @@ def _run_step(
 
 def observed(observer: Observer, x: Any) -> tuple[Device, State | None, int]:
     """`Observer._observed`, with all of `x` as one batch."""
+    if not observer._takes_chunks():
+        raise TypeError(
+            f"x must be in memory, not a Dask array: {type(observer).__name__} reads whole "
+            "batches, and defines no _after_chunks"
+        )
     _check_lazy_call("x", x)
     take_typed("x", np.zeros(0, x.dtype), COMPUTE_DTYPE)
     grid = grid_of(x.shape, observer.scheme._granularity)
@@ -216,11 +220,11 @@ def observed(observer: Observer, x: Any) -> tuple[Device, State | None, int]:
         return observer._device, observer._state, 0
     before = observer._state_for(HOST, grid.scale_shape, "x")
     batch = _reduce(MinMaxObserver(observer.scheme), x, grid.scale_shape)
-    after = observer._observe(HOST, before, batch)
-    if isinstance(observer, HistogramObserver):
-        # A second pass, in the final range: merging histograms of different ranges blurs them.
-        counted = _reduce(copy.copy(observer).reset(), x, grid.scale_shape, after.min, after.max)
-        after = observer._after_merge(HOST, before, counted, after)
+
+    def reread(start: State) -> State:
+        return _reduce(copy.copy(observer).reset(), x, grid.scale_shape, start.min, start.max)
+
+    after = observer._after_chunks(before, observer._observe(HOST, before, batch), reread)
     return HOST, after, int(batch.nonfinite.sum())
 
 

@@ -1,5 +1,6 @@
 """The observer that keeps histograms. `_range_search` reads ranges from them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from nbquant._observer_state import State
 from nbquant._observers import MergeableObserver
 from nbquant._range_search import METHODS, search_ranges
 from nbquant._scheme import Scheme
+from nbquant.cpu._device import HOST
 
 
 class HistogramObserver(MergeableObserver):
@@ -65,6 +67,10 @@ class HistogramObserver(MergeableObserver):
         (counts,) = device.run(Job(Histogram(self._bins), (source.array,), per_block=ends), grid)
         counts = device.dense(source.per_block(counts, grid, self._bins))
         return self._with_sum(device, after, self._rebinned(device, before, after), counts)
+
+    def _after_chunks(self, before: State, after: State, reread: Callable[[State], State]) -> State:
+        # Chunks are counted in the final range: merging histograms of different ranges blurs them.
+        return self._after_merge(HOST, before, reread(after), after)
 
     def _after_merge(self, device: Device, first: State, second: State, union: State) -> State:
         parts = (self._rebinned(device, part, union) for part in (first, second))

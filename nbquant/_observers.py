@@ -6,7 +6,7 @@ import copy
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -27,7 +27,7 @@ from nbquant.cpu._device import HOST
 
 
 class Observer:
-    """The part that all observers share."""
+    """The part that all observers share. docs/architecture.md lists the hooks of a subclass."""
 
     def __init__(self, scheme: Scheme) -> None:
         self._scheme = _checks.instance("scheme", scheme, Scheme)
@@ -121,16 +121,24 @@ class Observer:
         """The constructor's arguments after the scheme."""
         return {}
 
+    def _own_attributes(self) -> dict[str, Any]:
+        """The attributes that a subclass or a user added."""
+        common = ("_scheme", "_locks", "_device", "_state")
+        return {name: value for name, value in vars(self).items() if name not in common}
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self), self._scheme, self._options(), self.state_dict())
+        options = self._options()
+        rest = {k: v for k, v in self._own_attributes().items() if k.lstrip("_") not in options}
+        return _rebuild, (type(self), self._scheme, options, self.state_dict()), rest or None
 
     def __copy__(self) -> Self:
-        result = type(self).__new__(type(self))
-        result.__dict__.update(self.__dict__, _locks={})
-        return result
+        return copy.deepcopy(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return copy.copy(self)
+        # The state is never changed in place, so copies share it, on any device.
+        result = memo[id(self)] = type(self).__new__(type(self))
+        vars(result).update(vars(self) | copy.deepcopy(self._own_attributes(), memo), _locks={})
+        return result
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self._options().items())
@@ -165,9 +173,25 @@ class Observer:
         return State(*outputs)
 
     def _after_batch(self, before: State, after: State, source: Source, grid: Grid) -> State:
+        """The new state, from `after`, which has only the new range and `nonfinite`."""
         return after
 
+    def _after_chunks(self, before: State, after: State, reread: Callable[[State], State]) -> State:
+        """`_after_batch` for a Dask array, on the host.
+
+        `reread(start)` gives each chunk to an empty observer like this one, whose range starts as
+        that of `start`, and merges them.
+        """
+        return after
+
+    @classmethod
+    def _takes_chunks(cls) -> bool:
+        """False if a subclass changed how a batch is read, but not how chunks are."""
+        hooks = {"_observed", "_after_batch", "_after_chunks"}
+        return "_after_chunks" in next(vars(c) for c in cls.__mro__ if hooks & vars(c).keys())
+
     def _range(self, state: State) -> tuple[Array, Array]:
+        """The range that the qparams cover."""
         return state.min, state.max
 
 

@@ -225,3 +225,22 @@ def test_bad_input_leaves_the_state_alone(kind):
 def test_bad_arguments(kind, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         kind(**{"scheme": UINT8} | options)
+
+
+class Logging(nq.MinMaxObserver):
+    def __init__(self, scheme, label=""):
+        super().__init__(scheme)
+        self.label, self.sizes = label, []
+
+    def _after_batch(self, before, after, source, grid):
+        self.sizes.append(grid.size)
+        return after
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda observer: pickle.loads(pickle.dumps(observer))]
+)
+def test_a_clone_has_its_own_copy_of_added_attributes(clone):
+    observer = Logging(ROWS, "input").update(normal((3, 2)))
+    twin = clone(observer).update(normal((3, 4)))
+    assert (twin.label, twin.sizes, observer.sizes) == ("input", [6, 12], [6])

@@ -165,6 +165,25 @@ def test_an_observer_takes_the_array_as_one_batch(kind, granularity):
         assert_same_state(observer, expected.update(batch))
 
 
+@pytest.mark.parametrize("base", [nq.MinMaxObserver, nq.HistogramObserver])
+def test_an_observer_that_reads_batches_must_say_how_to_read_chunks(base):
+    class Doubling(base):
+        def _after_batch(self, before, after, source, grid):
+            state = super()._after_batch(before, after, source, grid)
+            return state._replace(max=np.asarray(2 * state.max))
+
+    with pytest.raises(TypeError, match="not a Dask array: Doubling"):
+        Doubling(nq.Scheme("int4")).update(never_computed(X))
+
+
+def test_an_observers_hook_for_chunks_is_called():
+    class Doubling(nq.MinMaxObserver):
+        def _after_chunks(self, before, after, reread):
+            return after._replace(max=np.asarray(2 * after.max))
+
+    assert Doubling(nq.Scheme("int4")).update(da.from_array(X, CHUNKS)).max == 2 * X.max()
+
+
 def test_an_observer_warns_once_of_skipped_values():
     x = X.astype(np.float64)
     x[:6, :4] = np.nan
