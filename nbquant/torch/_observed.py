@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -120,8 +121,17 @@ class FakeQuantize(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._SAVED:
             destination[prefix + name.lstrip("_")] = torch.tensor(getattr(self, name), device="cpu")
-        for name, array in self.observer.state_dict().items():
+        state = self.observer.state_dict()
+        destination[f"{prefix}observed"] = torch.tensor(bool(state), device="cpu")
+        for name, array in (state or self._placeholders()).items():
             destination[f"{prefix}observer.{name}"] = torch.from_numpy(array)
+
+    def _placeholders(self) -> dict[str, np.ndarray]:
+        """Stands for the state before any data: loaders ask only for the keys that a module has."""
+        scheme = self.observer.scheme
+        shape = () if scheme.axis is None and scheme.block is None else (0,)
+        fields = self.observer._empty_state(shape)._asdict()
+        return {name: array for name, array in fields.items() if array is not None}
 
     def _load_from_state_dict(
         self,
@@ -137,11 +147,16 @@ class FakeQuantize(nn.Module):
         keys = {name: prefix + name.lstrip("_") for name in self._SAVED}
         missing_keys += [key for key in keys.values() if key not in rest]
         saved = {name: rest.pop(key) for name, key in keys.items() if key in rest}
-        observed = {k.removeprefix(inner): rest.pop(k) for k in state_dict if k.startswith(inner)}
+        state = {k.removeprefix(inner): rest.pop(k) for k in state_dict if k.startswith(inner)}
+        # Older state has no such flag, and no keys for an observer that had seen nothing.
+        observed = rest.pop(f"{prefix}observed", None)
         try:
-            # An observer that has seen nothing has no keys, but neither has a float checkpoint.
-            if saved or observed:
-                self.observer.load_state_dict(observed)
+            if state and (observed is None or observed or _has_range(state)):
+                self.observer.load_state_dict(state)
+            elif observed:
+                missing_keys += [inner + name for name in self._placeholders()]
+            elif observed is not None or len(saved) == len(keys):
+                self.observer.reset()
         except (TypeError, ValueError) as error:
             error_msgs.append(f"in {inner[:-1]}, {error}")
         else:
@@ -151,3 +166,8 @@ class FakeQuantize(nn.Module):
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+
+def _has_range(state: dict[str, Any]) -> bool:
+    """A partial load can fill in the placeholders and leave the flag as it was."""
+    return "min" in state and bool(torch.as_tensor(state["min"]).isfinite().any())

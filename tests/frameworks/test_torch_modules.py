@@ -105,6 +105,54 @@ def test_switches_and_histograms_are_saved():
     assert (new.observer.histogram == module.observer.histogram).all()
 
 
+@pytest.mark.parametrize("kind", [nq.MinMaxObserver, nq.HistogramObserver])
+@pytest.mark.parametrize("axis", [None, 0])
+def test_a_new_module_has_every_key(kind, axis):
+    module, new = (nqt.FakeQuantize(kind(nq.Scheme("int8", axis=axis))) for _ in range(2))
+    blank = new.state_dict()
+    module(batch(0))
+    new.load_state_dict({key: module.state_dict()[key] for key in blank})
+    assert new.qparams() == module.qparams()
+    new.load_state_dict(blank)
+    assert new.observer.state_dict() == {}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("older", [False, True])
+def test_a_distributed_checkpoint_loads_into_a_new_module(tmp_path, older):
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    module, new = (nqt.FakeQuantize(nq.MinMaxObserver(nq.Scheme("uint8"))) for _ in range(2))
+    module(torch.tensor([0, 510.0]))
+    saved, state = module.state_dict(), new.state_dict()
+    if older:
+        del saved["observed"]
+    dcp.save(saved, checkpoint_id=tmp_path, no_dist=True)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=older)
+    dcp.load(state, checkpoint_id=tmp_path, planner=planner, no_dist=True)
+    new.load_state_dict(state)
+    assert new.scale == 2
+
+
+def test_state_without_its_range_does_not_reset_the_observer():
+    module = MODULES["min-max"]()
+    module(batch(0))
+    flags = {key: value for key, value in module.state_dict().items() if "." not in key}
+    with pytest.raises(RuntimeError, match=r"Missing key.*observer\.min"):
+        module.load_state_dict(flags)
+    module.load_state_dict({"observer_enabled": torch.tensor(False)}, strict=False)
+    assert module.qparams() == nq.choose_qparams(batch(0), UINT4)
+
+
+def test_state_without_the_observed_flag_loads():
+    module = MODULES["min-max"]()
+    flags = {"observer_enabled": True, "fake_quant_enabled": True, "delay_left": 0}
+    seen = {"observer.min": [0.0], "observer.max": [30.0], "observer.nonfinite": [0]}
+    module.load_state_dict({key: torch.tensor(value) for key, value in (flags | seen).items()})
+    assert module.scale.tolist() == [2]
+    module.load_state_dict({key: torch.tensor(value) for key, value in flags.items()})
+    assert module.observer.state_dict() == {}
+
+
 def test_a_state_dict_that_does_not_fit_changes_nothing():
     module = MODULES["min-max"]()
     module(batch(0))
