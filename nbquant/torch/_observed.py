@@ -18,11 +18,14 @@ class FakeQuantize(nn.Module):
     """In training mode, updates `observer` with its input. Then applies the observer's qparams.
 
     The input passes unchanged for the first `quant_delay` calls in training mode. In eval mode
-    nothing is observed or counted. The module keeps `observer` itself, not a copy.
+    nothing is observed or counted, nor in a backward pass, where activation checkpointing repeats
+    the latest call. The module keeps `observer` itself, not a copy.
     """
 
     #: What `state_dict` holds besides the observer's state.
     _SAVED = ("observer_enabled", "fake_quant_enabled", "_delay_left")
+    #: Whether the latest call in training mode fell within the delay.
+    _was_delayed = False
 
     def __init__(self, observer: Observer, quant_delay: int = 0) -> None:
         super().__init__()
@@ -35,10 +38,8 @@ class FakeQuantize(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         check_input(x)
         delayed = self._delay_left > 0
-        if self.training and self.observer_enabled:
-            self._observe(x)
-        if self.training and delayed:
-            self._delay_left -= 1
+        if self.training and (self.observer_enabled or delayed or self._was_delayed):
+            delayed = self._advance(x)
         if delayed or not self.fake_quant_enabled:
             return x
         return fake_quantize(x, self._current_qparams())
@@ -84,8 +85,15 @@ class FakeQuantize(nn.Module):
         return f"{self.observer!r}, quant_delay={self._quant_delay}"
 
     @torch.compiler.disable
-    def _observe(self, x: Tensor) -> None:
-        self.observer.update(x)
+    def _advance(self, x: Tensor) -> bool:
+        """Observes and counts a call, unless it is a recomputation. True if it is delayed."""
+        # The test of `torch.utils.module_tracker` for being in a backward pass.
+        if torch._C._current_graph_task_id() == -1:
+            if self.observer_enabled:
+                self.observer.update(x)
+            self._was_delayed = self._delay_left > 0
+            self._delay_left -= self._was_delayed
+        return self._was_delayed
 
     def _current_qparams(self) -> QParams:
         # An observer replaces its state, and never changes it.

@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 nqt = pytest.importorskip("nbquant.torch")
 
 from torch.nn.utils import parametrize  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from tests.frameworks.test_torch_function import assert_equal, value_and_gradient  # noqa: E402
 
@@ -73,6 +74,20 @@ def test_the_backward_pass_uses_the_qparams_of_its_own_forward_pass():
     y, mask = module(x), nq.gradient_mask(x, module.qparams())
     module.enable_observer()(batch(5))
     assert_equal(torch.autograd.grad(y.sum(), x)[0], mask.float())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_changes_nothing(reentrant, compiled):
+    torch.compiler.reset()
+    module, plain = MODULES["delayed"](), MODULES["delayed"]()
+    call = torch.compile(module, backend="aot_eager") if compiled else module
+    for seed in range(4):
+        x, same = batch(seed).requires_grad_(), batch(seed).requires_grad_()
+        checkpoint(lambda x: call(x).square(), x, use_reentrant=reentrant).sum().backward()
+        plain(same).square().sum().backward()
+        assert_equal(x.grad, same.grad)
+        assert_equal(module.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("calls", [0, 1])
