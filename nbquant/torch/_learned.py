@@ -5,11 +5,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from nbquant import _checks
 from nbquant._arithmetic.scales import middle, zero_point_dtype
-from nbquant._choose import choose_qparams
+from nbquant._choose import choose_qparams, minmax
 from nbquant._descriptions import settings_text
 from nbquant._dtypes import E8M0, FLOAT32
 from nbquant._qparams import QParams
@@ -22,9 +23,10 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
     """Learned step size quantization (LSQ; Esser et al., 2020).
 
     The parameters `scale` and, unless the mapping is symmetric, `zero_point` start from what
-    `scheme` chooses for the first input. They stay float32, and are applied as the nearest values
-    that the scheme allows, which `qparams` returns. Their gradients are multiplied by
-    `grad_factor`: by default `1 / sqrt(values per scale * largest code)`.
+    `scheme` chooses for the first input that has a finite value other than zero. Inputs before it
+    pass unchanged. The parameters stay float32, and are applied as the nearest values that the
+    scheme allows, which `qparams` returns. Their gradients are multiplied by `grad_factor`: by
+    default `1 / sqrt(values per scale * largest code)`.
     """
 
     tensor_scale: Tensor | None
@@ -57,11 +59,25 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         return self._scheme
 
     def initialize_parameters(self, x: Tensor) -> None:
-        """Called by torch before the first `forward`."""
+        """Called by torch before each `forward`, until the parameters have started."""
         check_input(x)
-        if not self.has_uninitialized_params():
+        # `torch.compile` tries a tensor without values first.
+        if not self.has_uninitialized_params() or isinstance(x, FakeTensor) or not x.numel():
             return
-        scale, zero_point, tensor_scale, _ = operands_of(choose_qparams(x, self._scheme))
+        scheme, x = self._scheme, x.detach()
+        lo, hi = minmax(x, scheme.axis, scheme.block)
+        has_range = (lo < 0) | (hi > 0)
+        if not has_range.any():
+            return
+        if self._powers_of_two and scheme.mapping == "symmetric":
+            # An MX block with such a value would get a NaN scale, which no gradient mends.
+            x = x.nan_to_num(0, 0, 0)
+        scale, zero_point, tensor_scale, _ = operands_of(choose_qparams(x, scheme))
+        # A block without a range starts like the widest one, with zero still on a code.
+        widest = scale.where(has_range, 0).argmax()
+        scale = scale.where(has_range, scale.take(widest))
+        if zero_point is not None:
+            zero_point = zero_point.where(has_range, zero_point.take(widest).round())
         # Parameters that were made in inference mode could never be trained.
         with torch.inference_mode(False), torch.no_grad():
             for parameter, start in (self.scale, scale), (self.zero_point, zero_point):
@@ -71,8 +87,17 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
             if tensor_scale is not None:
                 self.tensor_scale = tensor_scale.clone()
 
+    @torch.compiler.disable
+    def _infer_parameters(self, module: Any, args: Any, kwargs: Any = None) -> None:
+        # Unlike torch's hook, this one stays until an input has started the parameters.
+        module.initialize_parameters(*args, **(kwargs or {}))
+        if not module.has_uninitialized_params():
+            super()._infer_parameters(module, args, kwargs)
+
     def forward(self, x: Tensor) -> Tensor:
         check_input(x)
+        if isinstance(self.scale, nn.UninitializedParameter):
+            return x
         factor = self.grad_factor
         if factor is None:
             terms = x.numel() / max(self.scale.numel(), 1) * self._codes[1]
@@ -88,7 +113,8 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         """The qparams that `forward` applies now. Further training does not change them."""
         if self.has_uninitialized_params():
             raise ValueError(
-                "the module must see data first: its qparams start from its first input"
+                "the module must see data first: its qparams start from the first input "
+                "with a finite value other than zero"
             )
         for name, parameter in self.named_parameters():
             if not parameter.isfinite().all():

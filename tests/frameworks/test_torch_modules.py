@@ -256,6 +256,43 @@ def test_the_learned_qparams_that_are_applied_are_exported(scheme):
     assert exported != first == nq.choose_qparams(x, scheme)
 
 
+@pytest.mark.parametrize("how", ["eager", "compiled", "compiled within a model"])
+def test_learning_starts_from_the_first_batch_with_a_range(how):
+    torch.compiler.reset()
+    module = MODULES["learnable"]()
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    call = torch.nn.Sequential(module) if "model" in how else module
+    call = call if how == "eager" else torch.compile(call, backend="aot_eager")
+    for x in torch.empty(3, 0), torch.zeros(3, 64), torch.full((3, 64), torch.inf):
+        assert_equal(call(x), x)
+    y, qp = call(batch(0)), nq.choose_qparams(batch(0), UINT4)
+    assert_equal(y, nq.fake_quantize(batch(0), qp))
+    assert module.qparams() == qp
+    y.sum().backward()
+    optimizer.step()
+    assert module.qparams() != qp
+
+
+@pytest.mark.parametrize("blank", [0, torch.nan])
+@pytest.mark.parametrize(
+    "scheme", [UINT4, UINT4.replace(mapping="float"), nq.MXFP4, nq.NVFP4], ids=str
+)
+def test_a_block_without_a_range_starts_like_the_widest(scheme, blank):
+    module, x = nqt.LearnableFakeQuantize(scheme), batch(0)
+    x[1] = blank
+    module(x)
+    chosen = nq.choose_qparams(x[::2], scheme).scale
+    assert_equal(module.qparams().scale[::2], chosen)
+    assert (module.qparams().scale[1] == chosen.max()).all()
+    assert not module(torch.zeros(3, 64))[1].any()
+
+
+def test_a_learned_mx_scale_starts_from_the_finite_values():
+    module = nqt.LearnableFakeQuantize(nq.MXFP4)
+    module(torch.tensor([torch.inf, torch.nan, -12.0]))
+    assert module.scale.tolist() == [2]
+
+
 def test_there_are_no_learned_qparams_before_data_or_after_divergence():
     module = MODULES["learnable"]()
     with pytest.raises(ValueError, match="must see data first"):
