@@ -16,6 +16,7 @@ from nbquant._lanes import Buffer, Lanes, constant, iota, where
 from nbquant._layouts.bags import bag_span, table_row
 from nbquant._layouts.bits import RowStep, row_of
 from nbquant._layouts.layout import Layout
+from nbquant.cuda._compiler import thrifty
 from nbquant.cuda._control import Variable, each_thread, either, loop, loop_ahead, when
 from nbquant.cuda._divisor import Divisor
 from nbquant.cuda._emitter import VECTOR_BYTES
@@ -97,6 +98,7 @@ def encode(
             layout.encode_piece(values, codes, params, at, WIDTH, count)
 
 
+@thrifty
 def embedding_bag(
     layout: Layout,
     bag_count: Lanes,

@@ -41,7 +41,7 @@ _THRIFTY: set[Kernel] = set()
 
 
 def thrifty(kernel: Kernel) -> Kernel:
-    """Holds a kernel to 64 registers, so that other CTAs load while one waits at a barrier."""
+    """Holds a kernel to 64 registers, so that enough threads are resident to hide its waits."""
     _THRIFTY.add(kernel)
     return kernel
 
