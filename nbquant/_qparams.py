@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from nbquant import _checks
+from nbquant import _checks, _scale_checks
 from nbquant._arithmetic.equation import Rule, checked_rule
 from nbquant._arithmetic.scales import StoreScale, WholeScale, zero_point_dtype
 from nbquant._arrays import export_copy, take
@@ -15,7 +15,7 @@ from nbquant._blocks import Block, Granularity, Grid, Order
 from nbquant._descriptions import settings_text
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, UINT8
-from nbquant._formats import BY_DTYPE, Format, FormatLike, Int, as_format
+from nbquant._formats import BY_DTYPE, Format, FormatLike, as_format
 from nbquant.cpu._device import HOST
 
 SCALE_FORMATS: tuple[np.dtype, ...] = (
@@ -78,7 +78,7 @@ class QParams:
         saturate: bool = True,
     ) -> None:
         rule = checked_rule(as_format(format), rounding, arithmetic, saturate)
-        home, scale = _host_numbers("scale", scale)
+        home, scale = _scale_checks.host_numbers("scale", scale)
         self._validate(rule, Granularity.checked(axis, block), FLOAT32, home, scale, zero_point)
 
     @classmethod
@@ -100,7 +100,7 @@ class QParams:
         The dtype of `stored_scale` is the scale format; uint8 is read as E8M0, which may be NaN.
         """
         rule = checked_rule(as_format(format), rounding, arithmetic, saturate)
-        home, scale = _host_numbers("stored_scale", stored_scale)
+        home, scale = _scale_checks.host_numbers("stored_scale", stored_scale)
         scale = scale.view(E8M0) if scale.dtype == UINT8 else scale
         scale_format = _checks.dtype("stored_scale's dtype", scale.dtype, SCALE_FORMATS)
         granularity = Granularity.checked(axis, block)
@@ -146,15 +146,19 @@ class QParams:
         zero_point: Any,
         tensor_scale: Any = None,
     ) -> None:
-        _check_rank(scale, granularity)
-        scale = _positive_float32("scale", scale, allow_nan=scale_format == E8M0)
+        _scale_checks.check_rank(scale, granularity)
+        scale = _scale_checks.positive_float32("scale", scale, allow_nan=scale_format == E8M0)
         if tensor_scale is not None:
-            tensor_scale = _host_numbers("tensor_scale", tensor_scale)[1]
+            tensor_scale = _scale_checks.host_numbers("tensor_scale", tensor_scale)[1]
             if tensor_scale.size != 1:
                 raise ValueError(f"tensor_scale must be one number, not shape {tensor_scale.shape}")
-            tensor_scale = _positive_float32("tensor_scale", tensor_scale.reshape(()))
-        _check_usable(rule, scale, tensor_scale)
-        arrays = (scale, _zero_points(rule.format, zero_point, scale.shape), tensor_scale)
+            tensor_scale = _scale_checks.positive_float32("tensor_scale", tensor_scale.reshape(()))
+        _scale_checks.check_usable(rule, scale, tensor_scale)
+        arrays = (
+            scale,
+            _scale_checks.zero_points(rule.format, zero_point, scale.shape),
+            tensor_scale,
+        )
         scales = Scales(*(None if array is None else home.upload(array) for array in arrays))
         self._assign(rule, granularity, scale_format, home, scales)
 
@@ -328,67 +332,3 @@ class Quantized(NamedTuple):
 
     codes: Any
     qparams: QParams
-
-
-def _host_numbers(name: str, value: Any) -> tuple[Device, np.ndarray]:
-    home, array = take(name, value)
-    if array.dtype.kind == "b" or not np.can_cast(array.dtype, FLOAT64, "same_kind"):
-        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
-    return home, home.download(array)
-
-
-def _check_rank(scale: np.ndarray, granularity: Granularity) -> None:
-    axis, block = granularity
-    if isinstance(block, tuple):
-        fits, allowed = scale.ndim == len(block), f"have {len(block)} axes for block={block}"
-    elif block is not None:
-        fits, allowed = scale.ndim >= 1, f"have the input's rank for block={block}"
-    elif axis is not None:
-        fits, allowed = scale.ndim == 1, f"have one value per channel for axis={axis}"
-    else:
-        fits, allowed = scale.ndim == 0, "be one number unless axis or block is given"
-    if not fits:
-        raise ValueError(f"scale must {allowed}, not shape {scale.shape}")
-
-
-def _refuse(name: str, allowed: str, values: np.ndarray, bad: np.ndarray) -> None:
-    """Raises for the first of `values` that is `bad`."""
-    if bad.any():
-        index = tuple(np.argwhere(bad)[0].tolist())
-        place = f" at index {index}" if index else ""
-        raise ValueError(f"{name} must be {allowed}, not {values[index]!s}{place}")
-
-
-def _positive_float32(name: str, values: np.ndarray, allow_nan: bool = False) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        result = values.astype(FLOAT32, order="C")
-    bad = (result <= 0) | (np.isinf(result) if allow_nan else ~np.isfinite(result))
-    _refuse(name, "positive and finite as a float32", values, bad)
-    return result
-
-
-def _check_usable(rule: Rule, scale: np.ndarray, tensor_scale: np.ndarray | None) -> None:
-    with np.errstate(over="ignore"):
-        if tensor_scale is not None:
-            _positive_float32("scale times tensor_scale", scale * tensor_scale, allow_nan=True)
-        if rule.arithmetic != "divide":
-            reciprocal = (1 if tensor_scale is None else 1 / tensor_scale) / scale
-            allowed = f"large enough to invert for arithmetic={rule.arithmetic!r}"
-            _refuse("scale", allowed, scale, np.isinf(reciprocal))
-
-
-def _zero_points(format: Format, zero_point: Any, shape: tuple[int, ...]) -> np.ndarray | None:
-    zero = _host_numbers("zero_point", zero_point)[1]
-    if zero.ndim and zero.shape != shape:
-        raise ValueError(f"zero_point must be one number or have shape {shape}, not {zero.shape}")
-    if not np.can_cast(zero.dtype, np.int64, "same_kind"):
-        dtype = FLOAT32
-        with np.errstate(over="ignore"):
-            _refuse("zero_point", "finite as a float32", zero, ~np.isfinite(zero.astype(dtype)))
-    else:
-        dtype, exact = zero_point_dtype(format), zero.astype(FLOAT64)
-        lo, hi = (format.min, format.max) if isinstance(format, Int) else (-(2**24), 2**24)
-        _refuse("zero_point", f"from {lo} to {hi} for {format}", zero, (exact < lo) | (exact > hi))
-        if not exact.any():
-            return None
-    return np.broadcast_to(zero, shape).astype(dtype, order="C")

@@ -28,7 +28,8 @@ from nbquant._dtypes import (
 )
 from nbquant._formats import Float, as_format
 from nbquant._frameworks import is_instance, library_of
-from nbquant._qparams import QParams, Quantized, _positive_float32
+from nbquant._qparams import QParams, Quantized
+from nbquant._scale_checks import positive_float32
 from nbquant.nn import QConv2d
 from nbquant.nn._layers import matmul, matmul_shape
 from nbquant.nn._operands import activation, host_array, weight
@@ -218,7 +219,7 @@ def _code_dtype(
 
 
 def _scales(name: str, value: Any) -> np.ndarray:
-    return _positive_float32(name, host_array(name, value)[1])
+    return positive_float32(name, host_array(name, value)[1])
 
 
 def _check_survives_rounding(name: str, scale: np.ndarray, precision: np.dtype) -> None:

@@ -1,7 +1,8 @@
 """The kernels as operators in `torch.ops.nbquant`.
 
 An operator takes qparams as three tensors and their `settings_text`. It never reads their values on
-the host, so it does not wait for a GPU. `seed` is a 0-d int64 tensor on the CPU, or None.
+the host, so it waits for a GPU only to copy many scales there. `seed` is a 0-d int64 tensor on the
+CPU, or None.
 """
 
 from typing import Any
