@@ -21,6 +21,7 @@ from nbquant.cpu._transcode import transcode
 
 #: Beyond this many elements a block leaves the cache between two passes, and is better shared out.
 _LARGEST_FUSED_SPAN = 1 << 18
+_ROWS_AT_ONCE = 4
 
 
 class CpuDevice(Device):
@@ -141,10 +142,14 @@ def _bind(job: Job, layout: Plan, totals: tuple[np.ndarray, ...], lookahead: int
     if is_across and lookahead is None:
         # With params streaming in beside the input, the hardware's own prefetching falls behind.
         lookahead = 2 * READ_AHEAD
-    manner = Manner(stores_for(job.outputs), layout.positions)
+    revisits = bool(totals) and (layout.revisits or isinstance(job.step, Tally))
+    manner = Manner(stores_for(job.outputs), layout.positions, revisits)
     operands = (layout.geometry, (manner, lookahead), *job, totals)
     if is_across:
-        return bind(across_blocks, *operands, Short(block))
+        # Extremes down the columns stay in registers for several rows.
+        extremes_only = not job.outputs and all(t.operation != "add" for t in job.step.totals)
+        rows = _ROWS_AT_ONCE if block == 1 and revisits and extremes_only else 1
+        return bind(across_blocks, *operands, Short(block, rows))
     return bind(along_blocks, *operands)
 
 

@@ -40,6 +40,8 @@ class Plan:
         self.tasks = -(-share.size // share.span) * share.pieces
         self.repeats = repeats
         self.row = axes[-1]
+        #: Whether a block comes in several runs, or has a copy of its totals that some task skips.
+        self.revisits = share.pieces > 1 or repeats > 1 or any(a.block > 1 for a in axes[:-1])
         self.positions = UINT32 if last_index(axes) < 1 << 32 else UINT64
         #: The start of the stage for each kind of job that has used this plan.
         self.bound: dict[Hashable, Stage] = {}

@@ -5,6 +5,7 @@ geometry, a `Manner` and how far ahead to ask for input, the fields of a `Job`, 
 its totals.
 """
 
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
@@ -22,6 +23,7 @@ from nbquant._lanes import (
     minimum,
     static,
     traced,
+    where,
 )
 from nbquant.cpu._caches import Stores, finish_stores, prefetch, storing, through_memory
 from nbquant.cpu._partials import (
@@ -42,6 +44,8 @@ class Manner(Static):
     stores: Stores
     #: Positions cost far less as uint32, where that holds them.
     positions: np.dtype
+    #: Whether a task comes back to a block, so that it must add to the totals in memory.
+    revisits: bool
 
 
 def along_blocks(
@@ -59,7 +63,7 @@ def along_blocks(
     share, axes = geometry
     at, stop, totals, first, last = _claim(share, task, totals)
     for total in range(first, last, WIDTH):
-        _reset(step, totals, total, min(last - total, WIDTH))
+        _reset(step, access[0], totals, total, min(last - total, WIDTH))
     columns, length, _, index_stride = axes[-1]
     memory = (inputs, outputs, totals, access)
     shared, staged = _load_params(uniform, 0), staging(step)
@@ -89,7 +93,7 @@ def along_blocks(
             batch += 1
             # Totals are folded for a vector's worth of consecutive blocks at once.
             if batch == WIDTH or at == stop or (at == row_stop and not blocks_run_on):
-                _fold_into(step, totals, block - batch, batch, staged)
+                _fold_into(step, memory, block - batch, batch, staged)
                 batch = 0
         row += 1
         column = 0
@@ -101,6 +105,8 @@ class Short(Static):
     """A block length below two vectors. Knowing it lets fixed shuffles map lanes to blocks."""
 
     length: int
+    #: How many rows of a block to take at once. A row may be repeated, which must do no harm.
+    rows: int = 1
 
 
 def across_blocks(
@@ -119,7 +125,7 @@ def across_blocks(
     share, axes = geometry
     at, stop, totals, first, last = _claim(share, task, totals)
     for total in range(first, last, WIDTH):
-        _reset(step, totals, total, min(last - total, WIDTH))
+        _reset(step, access[0], totals, total, min(last - total, WIDTH))
     columns, _, _, index_stride = axes[-1]
     memory = (inputs, outputs, totals, access)
     shared, length = _load_params(uniform, 0), _length_of(short)
@@ -133,14 +139,15 @@ def across_blocks(
         block += column // length
         place = (per_block, shared, index - row * columns * index_stride, index_stride)
         row_stop = min(at - column + columns, stop)
+        more = _more_rows(short, axes, row, column, (stop - at) // columns)
         while at + WIDTH * length <= row_stop:
-            _visit_across(step, short, memory, place, block, at, None)
+            _visit_across(step, short, memory, place, block, (at, more, columns), None)
             at += WIDTH * length
             block += WIDTH
         if at < row_stop:
-            _visit_across(step, short, memory, place, block, at, row_stop - at)
-        at = row_stop
-        row += 1
+            _visit_across(step, short, memory, place, block, (at, more, columns), row_stop - at)
+        at = row_stop + more * columns
+        row += 1 + more
         column = 0
     _finish(access[0])
 
@@ -162,8 +169,8 @@ def _claim(share: Any, task: Lanes, totals: Any) -> tuple[Any, ...]:
 
 
 @traced
-def _reset(step: Step, totals: Any, at: Lanes, count: Lanes) -> None:
-    for total, buffer in zip(step.totals, totals, strict=True):
+def _reset(step: Step, manner: Manner, totals: Any, at: Lanes, count: Lanes) -> None:
+    for total, buffer in zip(step.totals, totals if manner.revisits else (), strict=False):
         buffer.store(at, constant([total.identity] * WIDTH, total.dtype), count)
 
 
@@ -175,6 +182,17 @@ def _load_params(params: Any, block: Lanes) -> tuple[Any, ...]:
 @traced
 def _length_of(short: Short) -> Lanes:
     return constant(short.length, INT64)
+
+
+@traced
+def _more_rows(short: Short, axes: Any, row: Lanes, column: Lanes, whole_rows: Lanes) -> Lanes:
+    """How many of the next rows have the same blocks as this one, and are to be taken with it."""
+    if short.rows == 1:
+        return constant(0, INT64)
+    length, block, _, _ = axes[-2]
+    place = row % length
+    rows = minimum(minimum(block - place % block, length - place), whole_rows)
+    return where(column == 0, clamp(rows, 1, short.rows) - 1, 0)
 
 
 def _visit(step: Step, memory: Any, place: Any, at: Lanes, count: Lanes | None) -> Any:
@@ -213,18 +231,24 @@ def _visit_along(step: Step, memory: Any, place: Any, at: Lanes, count: Any, par
 
 
 @traced
-def _fold_into(step: Step, totals: Any, block: Lanes, count: Lanes, staged: Any) -> None:
-    for total, buffer, rows in zip(folded_totals(step), totals, staged, strict=False):
-        folded = fold_rows(total, rows)
-        buffer.store(block, total.combine(buffer.load(block, WIDTH, count), folded), count)
+def _fold_into(step: Step, memory: Any, block: Lanes, count: Lanes, staged: Any) -> None:
+    _add_totals(step, memory, block, count, map(fold_rows, folded_totals(step), staged))
+
+
+def _add_totals(step: Step, memory: Any, block: Lanes, count: Any, folded: Iterable[Lanes]) -> None:
+    _, _, buffers, (manner, _) = memory
+    for total, buffer, lanes in zip(folded_totals(step), buffers, folded, strict=False):
+        if manner.revisits:
+            lanes = total.combine(buffer.load(block, WIDTH, count), lanes)
+        buffer.store(block, lanes, count)
 
 
 @traced
 def _visit_across(
-    step: Step, short: Short, memory: Any, place: Any, block: Lanes, at: Lanes, count: Any
+    step: Step, short: Short, memory: Any, place: Any, block: Lanes, rows: Any, count: Any
 ) -> None:
-    """Visits `WIDTH` blocks, or those that hold the first `count` elements."""
-    per_block, *common = place
+    """Visits `WIDTH` blocks, or those that hold the first `count` elements, in each row."""
+    (per_block, *common), (at, more, columns) = place, rows
     length = short.length
     blocks = None if count is None else (count + (length - 1)) // length
     loaded = [None if param is None else param.load(block, WIDTH, blocks) for param in per_block]
@@ -234,8 +258,10 @@ def _visit_across(
         params = [None if param is None else param[owners] for param in loaded]
         left = None if count is None else clamp(count - start, 0, WIDTH)
         site = (params, *common, block + constant(owners, INT64))
-        terms = _visit(step, memory, site, at + start, left)
-        vectors.append(accumulate(step, identities.py_func(step), terms, left))
-    for total, buffer, *parts in zip(folded_totals(step), memory[2], *vectors, strict=False):
-        folded = fold_runs(total, parts)
-        buffer.store(block, total.combine(buffer.load(block, WIDTH, blocks), folded), blocks)
+        partial = identities.py_func(step)
+        for row in range(short.rows):
+            first = at + start + minimum(more, row) * columns
+            partial = accumulate(step, partial, _visit(step, memory, site, first, left), left)
+        vectors.append(partial)
+    by_total = map(list, zip(*vectors, strict=True))
+    _add_totals(step, memory, block, blocks, map(fold_runs, folded_totals(step), by_total))
