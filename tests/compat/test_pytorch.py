@@ -26,7 +26,8 @@ def test_the_bits_that_torch_gave(device, case):
 
 @pytest.mark.parametrize("case", vectors.CASES)
 def test_the_bits_that_torch_gives(device, case):
-    pytest.importorskip("torch")
+    # torch 2.11 adds the zero point after rounding in `quantize_per_tensor` and `_per_channel`.
+    pytest.importorskip("torch", minversion="2.13" if case.startswith("quantize_") else None)
     given = vectors.inputs(case, (24, 501))
     check(device, case, **given, **vectors.torch_results(case, **given))
 
