@@ -11,7 +11,7 @@ import nbquant as nq
 from benchmarks.harness import Call
 
 COLUMNS = 4096
-_CALLS = 10
+CALLS = 10
 
 
 class Operation(NamedTuple):
@@ -37,7 +37,7 @@ def waited_for(call: Call, place: str) -> Call:
     """Queues several calls and then waits, so that launching overlaps running, as in a model."""
 
     def run() -> None:
-        for _ in range(_CALLS):
+        for _ in range(CALLS):
             call()
         torch.get_device_module(place).synchronize()
 
