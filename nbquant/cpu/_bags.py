@@ -9,11 +9,11 @@ from nbquant._dtypes import FLOAT32, INT64
 from nbquant._lanes import Buffer, Lanes, Static, clamp, constant, maximum, static, traced
 from nbquant._layouts.bags import bag_span, table_row
 from nbquant._layouts.layout import Layout, block_geometry
-from nbquant.cpu._caches import CACHE_LINE, prefetch
+from nbquant.cpu._caches import prefetch
 from nbquant.cpu._compiler import bind
 from nbquant.cpu._launch import launch
 from nbquant.cpu._plan import TASK_SIZE
-from nbquant.cpu._target import WIDTH
+from nbquant.cpu._target import CACHE_LINE, WIDTH
 
 #: How many indices ahead the rows are asked for.
 _LOOKAHEAD = 16

@@ -4,22 +4,18 @@ import ctypes
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
 
 from nbquant._lanes import Buffer, Lanes, Static, current_emitter, scratch, static, traced
-from nbquant._lanes.emitter import I32
-from nbquant.cpu._target import CpuEmitter
+from nbquant.cpu._target import CACHE_LINE, CPU_NAME, CpuEmitter, prefetch_line
 
-CACHE_LINE = 64
-#: How many float32 values ahead a reduction asks for its input.
-READ_AHEAD = 512
 #: An output this large would only flush the caches, so it is written around them. That also saves
 #: reading each line before it is overwritten.
 _STREAMED_BYTES = 48 << 20
+#: Skylake's servers take longer to write around their caches than through them.
+_STREAMS = CPU_NAME not in ("skylake-avx512", "cascadelake", "cooperlake")
 #: A smaller array is not worth the time that aligning it takes.
 _ALIGNED_BYTES = 16 << 10
 
@@ -33,18 +29,19 @@ _CACHED, _STREAMING = Stores(False), Stores(True)
 
 
 def stores_for(outputs: tuple[np.ndarray, ...]) -> Stores:
-    return _STREAMING if outputs and outputs[0].nbytes >= _STREAMED_BYTES else _CACHED
+    return _STREAMING if _STREAMS and outputs and outputs[0].nbytes >= _STREAMED_BYTES else _CACHED
 
 
 @contextmanager
-def storing(stores: Stores) -> Iterator[None]:
-    """Applies `stores` to what is traced inside. The task must end with `finish_stores`."""
-    emitter = current_emitter()
-    if isinstance(emitter, CpuEmitter):
-        emitter.streaming = stores.streaming
+def in_sequence(stores: Stores = _CACHED) -> Iterator[None]:
+    """The vectors that are accessed inside move forward through memory, which is asked for early.
+
+    A task that streams its stores must end with `finish_stores`.
+    """
+    emitter = cast(CpuEmitter, current_emitter())
+    emitter.looks_ahead, emitter.streaming = True, stores.streaming
     yield
-    if isinstance(emitter, CpuEmitter):
-        emitter.streaming = False
+    emitter.looks_ahead = emitter.streaming = False
 
 
 @traced
@@ -56,10 +53,7 @@ def finish_stores(stores: Stores) -> None:
 @traced
 def prefetch(buffer: Buffer, index: Lanes) -> None:
     """Asks for the cache line of `buffer[index]`, which need not exist."""
-    emitter = current_emitter()
-    address = emitter.builder.bitcast(buffer.address(index), cgutils.voidptr_t)
-    for_reading, in_all_levels, is_data = I32(0), I32(3), I32(1)
-    emitter.call("llvm.prefetch.p0", ir.VoidType(), address, for_reading, in_all_levels, is_data)
+    prefetch_line(current_emitter(), buffer.address(index))
 
 
 def through_memory(vector: Lanes) -> Iterator[Lanes]:

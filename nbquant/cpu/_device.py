@@ -8,9 +8,9 @@ import numpy as np
 from nbquant._arithmetic.step import Step, Tally, Total
 from nbquant._blocks import Grid, Shape
 from nbquant._device import Device, Job
-from nbquant._dtypes import FLOAT32, FLOAT64
+from nbquant._dtypes import FLOAT64
 from nbquant.cpu._bags import embedding_bag
-from nbquant.cpu._caches import READ_AHEAD, aligned_empty, stores_for
+from nbquant.cpu._caches import aligned_empty, stores_for
 from nbquant.cpu._compiler import Stage, bind
 from nbquant.cpu._encode import encode
 from nbquant.cpu._launch import launch
@@ -50,7 +50,7 @@ class CpuDevice(Device):
             return ()
         copies = (layout.share.pieces, layout.repeats)
         partial = tuple([aligned_empty((*copies, size), total.dtype) for total in totals])
-        launch(layout.tasks, grid.size, _stage(job, layout, partial, _read_ahead(job)))
+        launch(layout.tasks, grid.size, _stage(job, layout, partial))
         return tuple(map(_merge, totals, partial))
 
     def reduce(self, job: Job, grid: Grid, finish: Job) -> None:
@@ -99,10 +99,6 @@ class CpuDevice(Device):
 HOST = CpuDevice()
 
 
-def _read_ahead(job: Job) -> int:
-    return int(READ_AHEAD * FLOAT32.itemsize // job.inputs[0].itemsize)
-
-
 def _reducing_stages(job: Job, grid: Grid, layout: Plan, finish: Job) -> tuple[Stage, Stage]:
     """Each task reduces its own blocks, and finishes them while their totals are in cache."""
     results = finish.outputs
@@ -114,7 +110,7 @@ def _reducing_stages(job: Job, grid: Grid, layout: Plan, finish: Job) -> tuple[S
         for i, total in enumerate(job.step.totals)
     )
     by_block = flat_plan(grid.blocks, layout.share.total_span)
-    first = _stage(job, layout, totals, _read_ahead(job))
+    first = _stage(job, layout, totals)
     return first, _stage(finish._replace(inputs=totals), by_block)
 
 
@@ -139,9 +135,6 @@ def _bind(job: Job, layout: Plan, totals: tuple[np.ndarray, ...], lookahead: int
     is_short = block < (WIDTH if job.outputs else 2 * WIDTH)
     fills_vectors = is_short and length >= block * WIDTH and not isinstance(job.step, Tally)
     is_across = block == 1 < length or fills_vectors
-    if is_across and lookahead is None:
-        # With params streaming in beside the input, the hardware's own prefetching falls behind.
-        lookahead = 2 * READ_AHEAD
     revisits = bool(totals) and (layout.revisits or isinstance(job.step, Tally))
     manner = Manner(stores_for(job.outputs), layout.positions, revisits)
     operands = (layout.geometry, (manner, lookahead), *job, totals)

@@ -9,10 +9,7 @@ from nbquant._dtypes import FLOAT32, UINT64
 from nbquant._lanes import Buffer, Lanes, iota, minimum, scratch, traced, where
 from nbquant._layouts.bits import row_of
 from nbquant._layouts.layout import Layout, block_geometry
-from nbquant.cpu._caches import (
-    READ_AHEAD,
-    prefetch,
-)
+from nbquant.cpu._caches import in_sequence
 from nbquant.cpu._compiler import bind
 from nbquant.cpu._launch import launch
 from nbquant.cpu._partials import accumulate, fold_rows, identities, staging, store_all
@@ -73,9 +70,10 @@ def _kernel(
 
 @traced
 def _measure(layout: Layout, x: Buffer, start: Lanes, at: Lanes, count: Any, partial: Any) -> Any:
-    prefetch.py_func(x, start + at + READ_AHEAD)
+    with in_sequence():
+        values = x.load(start + at, WIDTH, count).to(FLOAT32)
     site = Site((), at.to(UINT64) + iota(WIDTH, UINT64))
-    terms = layout.statistic.apply(site, x.load(start + at, WIDTH, count).to(FLOAT32))
+    terms = layout.statistic.apply(site, values)
     return accumulate(layout.statistic, partial, terms, count)
 
 
@@ -111,4 +109,5 @@ def _write_header(
 def _write_codes(layout: Layout, block: Any, at: Lanes, count: Lanes | None) -> None:
     if block is not None:
         x, codes, params = block
-        layout.encode_piece(x, codes, params, at, WIDTH, count)
+        with in_sequence():
+            layout.encode_piece(x, codes, params, at, WIDTH, count)

@@ -1,8 +1,8 @@
 """The two traversals that run any `Step`: with vectors along the blocks, or across them.
 
 Both read memory once, in order, a row of the grid at a time. Their operands are a `Plan`'s
-geometry, a `Manner` and how far ahead to ask for input, the fields of a `Job`, and the arrays for
-its totals.
+geometry, a `Manner` and the distance to a later input to ask for, the fields of a `Job`, and the
+arrays for its totals.
 """
 
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ from nbquant._lanes import (
     traced,
     where,
 )
-from nbquant.cpu._caches import Stores, finish_stores, prefetch, storing, through_memory
+from nbquant.cpu._caches import Stores, finish_stores, in_sequence, prefetch, through_memory
 from nbquant.cpu._partials import (
     accumulate,
     active,
@@ -203,7 +203,8 @@ def _visit(step: Step, memory: Any, place: Any, at: Lanes, count: Lanes | None) 
     index = (first + iota(WIDTH, manner.positions) * stride).to(UINT64)
     if lookahead is not None:
         prefetch.py_func(inputs[0], at + lookahead)
-    values = (buffer.load(at, WIDTH, count) for buffer in inputs)
+    with in_sequence():
+        values = [buffer.load(at, WIDTH, count) for buffer in inputs]
     results = step.apply(Site((*params, *shared), index), *values)
     if isinstance(step, Tally):
         for bin, weight in results:
@@ -212,7 +213,7 @@ def _visit(step: Step, memory: Any, place: Any, at: Lanes, count: Lanes | None) 
             index = active(first_bin + bin.to(INT64), count, first_bin[0])
             _scatter_add(totals[0], index, active(weight, count, 0))
         return ()
-    with storing(manner.stores):
+    with in_sequence(manner.stores):
         store_all.py_func(outputs, at, count, results[: len(outputs)])
     return results[len(outputs) :]
 
@@ -240,7 +241,8 @@ def _add_totals(step: Step, memory: Any, block: Lanes, count: Any, folded: Itera
     for total, buffer, lanes in zip(folded_totals(step), buffers, folded, strict=False):
         if manner.revisits:
             lanes = total.combine(buffer.load(block, WIDTH, count), lanes)
-        buffer.store(block, lanes, count)
+        with in_sequence():
+            buffer.store(block, lanes, count)
 
 
 @traced
@@ -251,7 +253,8 @@ def _visit_across(
     (per_block, *common), (at, more, columns) = place, rows
     length = short.length
     blocks = None if count is None else (count + (length - 1)) // length
-    loaded = [None if param is None else param.load(block, WIDTH, blocks) for param in per_block]
+    with in_sequence():
+        loaded = [param and param.load(block, WIDTH, blocks) for param in per_block]
     vectors = []
     for start in range(0, WIDTH * length, WIDTH):
         owners = [i // length for i in range(start, start + WIDTH)]

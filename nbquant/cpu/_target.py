@@ -22,6 +22,9 @@ FEATURES = frozenset(
     if feature.startswith("+")
 )
 
+CPU_NAME = config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
+CACHE_LINE = 64
+
 #: How many values a kernel handles at a time.
 WIDTH = 16 if "avx512f" in FEATURES else 8
 
@@ -33,6 +36,8 @@ class CpuEmitter(Emitter):
     permute_width = WIDTH if "avx2" in FEATURES else 0
     #: While this is set, whole vectors are stored around the caches.
     streaming = False
+    #: While this is set, an access to a vector also asks for the memory that lies ahead of it.
+    looks_ahead = False
 
     def permute(self, table: Any, index: Any) -> Any:
         if table.type.count != self.permute_width or table.type.element not in _32_BIT_TYPES:
@@ -59,9 +64,24 @@ class CpuEmitter(Emitter):
         result.add_incoming(*otherwise)
         return result
 
+    def _size(self, llvm_type: Any) -> int:
+        return int(llvm_type.get_abi_size(self.context.target_data))
+
+    def _look_ahead(self, pointer: Any) -> None:
+        accessed = pointer.type.pointee
+        if self.looks_ahead and isinstance(accessed, ir.VectorType):
+            for line in range(0, self._size(accessed), CACHE_LINE):
+                prefetch_line(self, pointer, _BYTES_AHEAD + line)
+
+    def load(self, pointer: Any, mask: Any = None) -> Any:
+        self._look_ahead(pointer)
+        return super().load(pointer, mask)
+
     def store(self, pointer: Any, value: Any, mask: Any = None) -> None:
         builder = self.builder
-        size = value.type.get_abi_size(self.context.target_data) if self.streaming else 0
+        if not self.streaming:
+            self._look_ahead(pointer)
+        size = self._size(value.type) if self.streaming else 0
         if mask is not None or size < 32 or size % _STREAM_ALIGNMENT:
             return super().store(pointer, value, mask)
         misaligned = builder.and_(builder.ptrtoint(pointer, I32), I32(_STREAM_ALIGNMENT - 1))
@@ -86,6 +106,13 @@ class CpuEmitter(Emitter):
             self.context.call_conv.return_user_exc(builder, IndexError, ("out of bounds",))
 
 
+def prefetch_line(emitter: Emitter, pointer: Any, byte_offset: int = 0) -> None:
+    builder = emitter.builder
+    address = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [I32(byte_offset)])
+    for_reading, in_all_levels, is_data = I32(0), I32(3), I32(1)
+    emitter.call("llvm.prefetch.p0", ir.VoidType(), address, for_reading, in_all_levels, is_data)
+
+
 @contextmanager
 def ieee_mode(builder: Any) -> Iterator[None]:
     """On x86, what is emitted inside keeps subnormals and rounds to nearest, in any thread."""
@@ -106,6 +133,8 @@ def ieee_mode(builder: Any) -> Iterator[None]:
 
 _MXCSR_DEFAULT, _MXCSR_FLAGS = 0x1F80, 0x3F
 _STREAM_ALIGNMENT = 16
+#: The hardware's own prefetching stops at each page, and falls behind a busy loop.
+_BYTES_AHEAD = 2048
 _ZMM_FLOATS = ir.VectorType(ir.FloatType(), 16)
 _NAN_OR_SUBNORMAL = 0x01 | 0x20 | 0x80
 _32_BIT_TYPES = (ir.FloatType(), ir.IntType(32))

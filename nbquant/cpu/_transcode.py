@@ -10,8 +10,8 @@ from nbquant._layouts.bits import RowStep
 from nbquant.cpu._caches import (
     Stores,
     finish_stores,
+    in_sequence,
     stores_for,
-    storing,
 )
 from nbquant.cpu._compiler import bind
 from nbquant.cpu._launch import launch
@@ -64,5 +64,5 @@ def _open_row(
 
 @traced
 def _apply_row(step: RowStep, stores: Stores, opened: Any, at: Lanes, count: Lanes | None) -> None:
-    with storing(stores):
+    with in_sequence(stores):
         step.apply(opened, at, _row_width(step), count)

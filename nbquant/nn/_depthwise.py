@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant.cpu._caches import CACHE_LINE
 from nbquant.cpu._compiler import Flat, bind, never_inline, subroutine
 from nbquant.cpu._launch import launch
+from nbquant.cpu._target import CACHE_LINE
 from nbquant.nn import _sums
 from nbquant.nn._output import OutputStage
 from nbquant.nn._patches import CHUNK, copy_line

@@ -16,9 +16,10 @@ import numpy as np
 from nbquant._blocks import Shape
 from nbquant._dtypes import INT32
 from nbquant._lanes import Buffer, Lanes, scratch, traced
-from nbquant.cpu._caches import CACHE_LINE, aligned_empty
+from nbquant.cpu._caches import aligned_empty
 from nbquant.cpu._compiler import Flat, bind, never_inline, subroutine
 from nbquant.cpu._launch import launch, thread_limit
+from nbquant.cpu._target import CACHE_LINE
 from nbquant.nn import _depthwise, _sums, _tiles
 from nbquant.nn._output import OutputStage
 from nbquant.nn._patches import CHUNK, gather, sum_rows

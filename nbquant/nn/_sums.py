@@ -6,8 +6,8 @@ import numpy as np
 
 from nbquant._dtypes import INT32, INT64
 from nbquant._lanes import Buffer, Lanes, constant, scratch, traced
-from nbquant.cpu._caches import CACHE_LINE
 from nbquant.cpu._compiler import helper, never_inline, subroutine
+from nbquant.cpu._target import CACHE_LINE
 from nbquant.nn._tiles import Tile
 
 #: The most pixels in a block, whose sums stay in the first-level cache.

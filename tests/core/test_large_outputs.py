@@ -8,6 +8,11 @@ import nbquant as nq
 ROWS, COLUMNS = 3200, 4001
 
 
+@pytest.fixture(autouse=True)
+def _even_where_it_is_slower(monkeypatch):
+    monkeypatch.setattr("nbquant.cpu._caches._STREAMS", True)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_dequantize_into_a_large_unaligned_array(axis):
     codes = np.random.default_rng(0).integers(-128, 128, (ROWS, COLUMNS), np.int8)
