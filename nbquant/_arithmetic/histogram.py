@@ -26,6 +26,7 @@ class Histogram(Tally):
     """Counts the finite values in equal bins between the block's params `lo` and `hi`."""
 
     bins: int
+    is_brief = True
 
     def apply(self, site: Site, x: Lanes) -> tuple[tuple[Lanes, Lanes]]:
         lo, hi = site.params

@@ -60,6 +60,8 @@ class Tally(Step):
     """
 
     bins: int
+    #: Whether `apply` is short enough to be compiled for several vectors at once.
+    is_brief = False
 
     @property
     def totals(self) -> tuple[Total, ...]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
+from llvmlite import ir
 
 from nbquant._lanes import Buffer, Lanes, Static, current_emitter, scratch, static, traced
 from nbquant.cpu._target import CACHE_LINE, CPU_NAME, CpuEmitter, prefetch_line
@@ -58,12 +59,12 @@ def prefetch(buffer: Buffer, index: Lanes) -> None:
 
 def through_memory(vector: Lanes) -> Iterator[Lanes]:
     """The lanes one by one, by way of the stack, which is faster than extracting them."""
-    spilled, size = scratch(vector.dtype, vector.width), vector.dtype.itemsize
+    spilled = scratch(vector.dtype, vector.width)
     spilled.store(0, vector)
-    for lane in range(vector.width):
-        # The optimizer would turn a plain load back into an extraction.
-        value = current_emitter().builder.load_atomic(spilled.address(lane), "monotonic", size)
-        yield Lanes(value, vector.dtype)
+    # Unless the memory may have changed, the optimizer turns the loads back into extractions.
+    opaque = ir.FunctionType(ir.VoidType(), [spilled.pointer.type])
+    current_emitter().builder.asm(opaque, "", "r,~{memory}", [spilled.pointer], True)
+    return (spilled.load(lane) for lane in range(vector.width))
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype, smallest: int = _ALIGNED_BYTES) -> Any:

@@ -21,7 +21,7 @@ def identities(step: Step) -> tuple[Lanes, ...]:
 
 def active(term: Lanes, count: Lanes | None, otherwise: Lanes | float) -> Lanes:
     """`term` in the first `count` lanes."""
-    return term if count is None else where(iota(WIDTH) < count.to(INT32), term, otherwise)
+    return term if count is None else where(iota(term.width) < count.to(INT32), term, otherwise)
 
 
 def accumulate(step: Step, partial: Any, terms: Any, count: Lanes | None) -> tuple[Lanes, ...]:

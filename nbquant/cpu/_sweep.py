@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, Tally, locate_row
-from nbquant._dtypes import INT64, UINT64
+from nbquant._dtypes import INT32, INT64, UINT64
 from nbquant._lanes import (
     Buffer,
     Lanes,
@@ -37,6 +37,9 @@ from nbquant.cpu._partials import (
     store_all,
 )
 from nbquant.cpu._target import WIDTH
+
+#: A load may have to wait for the addresses of all earlier stores, so a tally loads many at once.
+_TALLY_WIDTH = 4 * WIDTH
 
 
 @static
@@ -66,7 +69,7 @@ def along_blocks(
         _reset(step, access[0], totals, total, min(last - total, WIDTH))
     columns, length, _, index_stride = axes[-1]
     memory = (inputs, outputs, totals, access)
-    shared, staged = _load_params(uniform, 0), staging(step)
+    shared, staged, width = _load_params(uniform, 0), staging(step), _width_along(step)
     blocks_run_on, batch = len(axes) == 2 and axes[0][1] == 1, 0
     row, column = divmod(at, columns)
     while at < stop:
@@ -81,9 +84,9 @@ def along_blocks(
             end = min(block_stop, row_stop)
             place = (_load_params(per_block, block), shared, origin, index_stride, block)
             partial = identities(step)
-            while at + WIDTH <= end:
+            while at + width <= end:
                 partial = _visit_along(step, memory, place, at, None, partial)
-                at += WIDTH
+                at += width
             if at < end:
                 partial = _visit_along(step, memory, place, at, end - at, partial)
             store_all(staged, batch * WIDTH, None, partial)
@@ -180,6 +183,11 @@ def _load_params(params: Any, block: Lanes) -> tuple[Any, ...]:
 
 
 @traced
+def _width_along(step: Step) -> Lanes:
+    return constant(_TALLY_WIDTH if isinstance(step, Tally) and step.is_brief else WIDTH, INT64)
+
+
+@traced
 def _length_of(short: Short) -> Lanes:
     return constant(short.length, INT64)
 
@@ -195,23 +203,23 @@ def _more_rows(short: Short, axes: Any, row: Lanes, column: Lanes, whole_rows: L
     return where(column == 0, clamp(rows, 1, short.rows) - 1, 0)
 
 
-def _visit(step: Step, memory: Any, place: Any, at: Lanes, count: Lanes | None) -> Any:
+def _visit(step: Step, memory: Any, place: Any, at: Lanes, count: Any, width: int = WIDTH) -> Any:
     """Applies the step to one vector, or to its first `count` lanes, and returns the terms."""
     inputs, outputs, totals, (manner, lookahead) = memory
     params, shared, origin, index_stride, block = place
     first, stride = (n.to(manner.positions) for n in (origin + at * index_stride, index_stride))
-    index = (first + iota(WIDTH, manner.positions) * stride).to(UINT64)
+    index = (first + iota(width, manner.positions) * stride).to(UINT64)
     if lookahead is not None:
         prefetch.py_func(inputs[0], at + lookahead)
     with in_sequence():
-        values = [buffer.load(at, WIDTH, count) for buffer in inputs]
+        values = [buffer.load(at, width, count) for buffer in inputs]
     results = step.apply(Site((*params, *shared), index), *values)
     if isinstance(step, Tally):
+        counts = totals[0].view(INT64, block[0] * step.bins)
         for bin, weight in results:
             # Idle lanes add nothing to the first lane's block, which is this task's to write.
-            first_bin = block * step.bins
-            index = active(first_bin + bin.to(INT64), count, first_bin[0])
-            _scatter_add(totals[0], index, active(weight, count, 0))
+            index = active((block - block[0]).to(INT32) * step.bins + bin, count, 0)
+            _scatter_add(counts, index, active(weight, count, 0))
         return ()
     with in_sequence(manner.stores):
         store_all.py_func(outputs, at, count, results[: len(outputs)])
@@ -220,15 +228,16 @@ def _visit(step: Step, memory: Any, place: Any, at: Lanes, count: Lanes | None) 
 
 def _scatter_add(counts: Buffer, index: Lanes, weight: Lanes) -> None:
     positions, amounts = through_memory(index), through_memory(weight)
-    for _ in range(0, WIDTH, 8):
-        # A load may have to wait for the addresses of earlier stores, so several are read ahead.
+    for _ in range(0, index.width, 8):
+        # Several positions are read ahead, for the same reason as with `_TALLY_WIDTH`.
         for position in list(islice(positions, 8)):
             counts.store(position, counts.load(position) + next(amounts))
 
 
 @traced
 def _visit_along(step: Step, memory: Any, place: Any, at: Lanes, count: Any, partial: Any) -> Any:
-    return accumulate(step, partial, _visit(step, memory, place, at, count), count)
+    width = _width_along.py_func(step).value.constant
+    return accumulate(step, partial, _visit(step, memory, place, at, count, width), count)
 
 
 @traced
