@@ -72,8 +72,8 @@ def along_blocks(
     shared, staged, width = _load_params(uniform, 0), staging(step), _width_along(step)
     blocks_run_on, batch = len(axes) == 2 and axes[0][1] == 1, 0
     row, column = divmod(at, columns)
+    block, index = locate_row(axes, row)
     while at < stop:
-        block, index = locate_row(axes, row)
         origin = index - row * columns * index_stride
         row_stop = min(at - column + columns, stop)
         block_stop = at + length
@@ -100,6 +100,7 @@ def along_blocks(
                 batch = 0
         row += 1
         column = 0
+        block, index = (block, index + axes[0][3]) if blocks_run_on else locate_row(axes, row)
     _finish(access[0])
 
 
