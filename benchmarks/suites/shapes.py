@@ -16,6 +16,7 @@ class Input(NamedTuple):
     dtype: str = "float32"
     transposed: bool = False
     rounding: str = "nearest_even"
+    format: Any = "int8"
 
 
 _EASIEST = Input(axis=0)
@@ -40,6 +41,11 @@ def cases() -> Iterator[Case]:
         for name, given in _INPUTS.items():
             if op != "min-max" or given.rounding == _EASIEST.rounding:
                 yield Case(f"{op}, {name}", 0.5, partial(against_easiest, op, given))
+    for name, format in (("e3m3", nq.Float(3, 3)), ("e8m3", nq.Float(8, 3))):
+        given = Input(axis=0, format=format)
+        yield Case(
+            f"fake-quantize, your own {name}", 0.5, partial(against_easiest, "fake-quantize", given)
+        )
     for exponent in (15, 16, 17):
         yield Case(f"fake-quantize, 2**{exponent} values", 0.5, partial(near_switch, 1 << exponent))
 
@@ -47,7 +53,7 @@ def cases() -> Iterator[Case]:
 def _call(op: str, given: Input) -> Call:
     x = normal(given.shape, given.dtype)
     x = x.T if given.transposed else x
-    scheme = nq.Scheme("int8", axis=given.axis, block=given.block, rounding=given.rounding)
+    scheme = nq.Scheme(given.format, axis=given.axis, block=given.block, rounding=given.rounding)
     if op == "min-max":
         return partial(nq.minmax, x, given.axis, given.block)
     if op == "dynamic":

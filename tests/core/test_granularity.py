@@ -142,3 +142,17 @@ def test_more_than_2_to_the_31_elements():
     assert [end.tolist() for end in nq.minmax(x, axis=0)] == [[0, -2], [3, 7]]
     codes = nq.quantize(x, nq.QParams("int8", [1, 0.5], [1, 2], axis=0))
     assert codes[:, [0, 5, -30, -2, -1]].tolist() == [[1, 4, 1, 1, 1], [2, 2, -2, 2, 16]]
+
+
+def test_groups_and_bytes_beyond_2_to_the_31_elements():
+    x, groups = np.zeros((2**21 + 1, 1024), np.float16), nq.Scheme("uint4", block=128)
+    x[-1] = normal(1024)
+    codes = nq.quantize_dynamic(x, groups).codes
+    expected = nq.quantize_dynamic(x[-2:], groups).codes
+    assert_same(codes[-2:], expected)
+    packed, codes[-2:] = nq.pack(codes, 4), 99
+    assert_same(nq.unpack(packed, 4, 1024, out=codes)[-2:], expected)
+    del codes, packed
+    table, last = nq.encode(x, "rowwise2"), nq.encode(x[-1:], "rowwise2")
+    assert_same(table[-1:], last)
+    assert_same(nq.embedding_bag(table, "rowwise2", [2**21], [0]), nq.decode(last, "rowwise2"))
