@@ -6,12 +6,14 @@ microseconds takes several scheduler time slices, and one thread would have been
 
 import sys
 import time
+from collections.abc import Hashable
 
 #: A generous time for one thread to spend on a value, and for a healthy region to start.
 _SECONDS_PER_VALUE = 0.75e-9
 _STALL_SECONDS = 1e-3
 #: How long to stay serial before trying the threads again.
 _BACKOFF_SECONDS = 0.25
+_MOST_JOBS = 1024
 
 
 class Contention:
@@ -20,13 +22,21 @@ class Contention:
         self._preemptions = 0
         self._serial_below = 0.0
         self._serial_until = 0.0
+        self._serial_seconds: dict[Hashable, float] = {}
 
     def favors_serial(self, work: int) -> bool:
         return work < self._serial_below and time.perf_counter() < self._serial_until
 
-    def record(self, work: int, seconds: float) -> None:
-        """Takes the time of a parallel job. Slow jobs count only if threads were preempted."""
-        if seconds < _STALL_SECONDS + work * _SECONDS_PER_VALUE:
+    def record_serial(self, job: Hashable, seconds: float) -> None:
+        """A heavy job, or a slow CPU, is not stalled while its threads beat this time."""
+        if len(self._serial_seconds) >= _MOST_JOBS:
+            self._serial_seconds.clear()
+        self._serial_seconds[job] = min(seconds, self._serial_seconds.get(job, seconds))
+
+    def record_parallel(self, job: Hashable, work: int, seconds: float) -> None:
+        """Slow jobs count only if threads were preempted."""
+        alone = max(work * _SECONDS_PER_VALUE, self._serial_seconds.get(job, 0))
+        if seconds < _STALL_SECONDS + alone:
             self._stalls = 0
             return
         before, self._preemptions = self._preemptions, _preemptions()

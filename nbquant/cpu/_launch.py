@@ -38,12 +38,11 @@ def launch(tasks: int, work: int, *stages: Stage) -> None:
     `work` is about the number of values that all the tasks visit. Tasks must be independent.
     """
     frame = functools.reduce(operator.add, stages) + _END
+    is_large = tasks > 1 and work >= PARALLEL_WORK
     # The workqueue layer aborts if two threads enter it, so a second caller runs serially.
-    if tasks > 1 and _threads_would_help(work) and _POOL.acquire(blocking=False):
+    if is_large and _threads_are_safe() and _POOL.acquire(blocking=False):
         try:
-            run, start = _runner(True), time.perf_counter()
-            failures = run(frame, tasks, min(tasks, thread_limit()))
-            _CONTENTION.record(work, time.perf_counter() - start)
+            failures = _run_large(frame, tasks, work)
         finally:
             _POOL.release()
     else:
@@ -62,8 +61,17 @@ _CONTENTION = Contention()
 _IMPORTED_BY = os.getpid()
 
 
-def _threads_would_help(work: int) -> bool:
-    return work >= PARALLEL_WORK and _threads_are_safe() and not _CONTENTION.favors_serial(work)
+def _run_large(frame: Stage, tasks: int, work: int) -> int:
+    """Uses the threads, unless other programs have lately been holding the cores."""
+    parallel, job = not _CONTENTION.favors_serial(work), (frame[0], work)
+    run, start = _runner(parallel), time.perf_counter()
+    failures: int = run(frame, tasks, min(tasks, thread_limit()) if parallel else 1)
+    seconds = time.perf_counter() - start
+    if parallel:
+        _CONTENTION.record_parallel(job, work, seconds)
+    else:
+        _CONTENTION.record_serial(job, seconds)
+    return failures
 
 
 def _threads_are_safe() -> bool:
