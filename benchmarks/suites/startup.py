@@ -44,7 +44,8 @@ def cold() -> Contest:
 
 
 def ten_times() -> Contest:
-    """Both sizes are beyond the caches."""
-    large, small = normal((40_960, 4096)), normal((4096, 4096))
+    """Both sizes are beyond the caches. A new result's cost would depend on `malloc`'s state."""
     call = partial(nq.fake_quantize_dynamic, scheme=nq.Scheme("int4", block=128))
-    return Contest(partial(call, large), {"a tenth": partial(call, small)}, {"a tenth": 10})
+    inputs = normal((40_960, 4096)), normal((4096, 4096))
+    large, small = (partial(call, x, out=x.copy()) for x in inputs)
+    return Contest(large, {"a tenth": small}, {"a tenth": 10})
