@@ -33,10 +33,21 @@ class Static(metaclass=_Interned):
     cheap, and their `repr` names it in the disk cache, so it must show everything that they hold.
     """
 
+    # Generating these two for each dataclass would be a large part of the time to import.
+    def __repr__(self) -> str:
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        shown = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in fields)
+        return f"{type(self).__qualname__}({shown})"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__:
+            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+        super().__setattr__(name, value)
+
 
 @dataclass_transform(frozen_default=True)
 def static(cls: type[_T]) -> type[_T]:
-    return dataclasses.dataclass(frozen=True, eq=False)(cls)
+    return dataclasses.dataclass(repr=False, eq=False)(cls)
 
 
 class StaticType(types.Dummy):
