@@ -1,6 +1,7 @@
 """`python -m benchmarks.publish RESULTS.json...` rewrites the manual's tables and draws its chart.
 
-Each suite's table replaces the one below its `<!-- suite -->` mark in docs/performance.md.
+Each suite's table replaces the one below its `<!-- suite -->` mark in docs/performance.md. A case
+that is in several files is taken from the last.
 """
 
 import argparse
@@ -17,11 +18,11 @@ _CHARTED_SUITES = ("affine", "formats")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="files that --json wrote")
-    suites = {
-        suite: [Result(**row) for row in rows]
-        for path in parser.parse_args().results
-        for suite, rows in json.loads(path.read_text()).items()
-    }
+    latest: dict[str, dict[str, Result]] = {}
+    for path in parser.parse_args().results:
+        for suite, rows in json.loads(path.read_text()).items():
+            latest.setdefault(suite, {}).update({row["name"]: Result(**row) for row in rows})
+    suites = {suite: list(by_name.values()) for suite, by_name in latest.items()}
     page = (DOCS / "performance.md").read_text()
     for suite, results in suites.items():
         mark = f"<!-- {suite} -->\n"
