@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import numpy as np
 from llvmlite import ir
@@ -33,16 +33,21 @@ class Static(metaclass=_Interned):
     cheap, and their `repr` names it in the disk cache, so it must show everything that they hold.
     """
 
-    # Generating these two for each dataclass would be a large part of the time to import.
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    # Generating these three for each dataclass would be a large part of the time to import.
     def __repr__(self) -> str:
-        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        fields = dataclasses.fields(self)
         shown = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in fields)
         return f"{type(self).__qualname__}({shown})"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__:
+        if name in self.__dict__ or name not in self.__dataclass_fields__:
             raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot delete field {name!r}")
 
 
 @dataclass_transform(frozen_default=True)
