@@ -28,8 +28,6 @@ def search_ranges(
     percentile: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The clipped range of each block, whose histogram spans `lo` to `hi`."""
-    # PyTorch's search stops at the first rise in error, which with fewer bits is far too early.
-    like_pytorch = isinstance(scheme.format, Int) and scheme.format.bits == 8
     clipped_lo, clipped_hi = lo.copy(), hi.copy()
     for block in np.ndindex(lo.shape):
         counts, start, end = histograms[block], lo[block], hi[block]
@@ -37,7 +35,7 @@ def search_ranges(
             continue
         if method == "percentile":
             first, last = _central(counts, (100 - percentile) / 200)
-        elif method == "mse" and like_pytorch:
+        elif method == "mse" and _suits_pytorch(scheme):
             first, last = _trim_tails(counts)
         else:
             first, last = _best_candidate(counts, float(start), float(end), scheme, method)
@@ -49,6 +47,17 @@ def search_ranges(
             ends = (float(start) + width * first, float(end) - width * (counts.size - 1 - last))
         clipped_lo[block], clipped_hi[block] = ends
     return clipped_lo, clipped_hi
+
+
+def _suits_pytorch(scheme: Scheme) -> bool:
+    """Its search stops at the first rise in error, which with fewer than 8 bits is far too early.
+
+    It also takes any scale to be possible, and each value to go to the nearest code.
+    """
+    is_free = scheme._scale_dtype.itemsize > 1 and scheme.min_scale is None
+    is_directed = scheme.rounding in ("toward_zero", "floor", "ceil")
+    is_byte = isinstance(scheme.format, Int) and scheme.format.bits == 8
+    return is_byte and is_free and not is_directed
 
 
 def _central(counts: np.ndarray, tail: float) -> tuple[int, int]:
@@ -113,15 +122,26 @@ def _best_candidate(
     radii = abs(edges - center).max() * np.linspace(1, 0, _CANDIDATES, endpoint=False) ** 2
     firsts = np.clip(np.searchsorted(edges, center - radii, "right") - 1, 0, counts.size - 1)
     lasts = np.clip(np.searchsorted(edges, center + radii, "left") - 1, firsts, counts.size - 1)
-    per_candidate = Scheme(scheme._rule.format, scheme.mapping, axis=0)
-    qparams = choose_qparams(np.stack([edges[firsts], edges[lasts + 1]], axis=1), per_candidate)
-    values = fake_quantize(np.tile(middles, (_CANDIDATES, 1)), qparams)
+    ranges = np.stack([edges[firsts], edges[lasts + 1]], axis=1)
+    qparams = choose_qparams(ranges * unit, _for_candidates(scheme))
+    values = fake_quantize(np.tile(middles * unit, (_CANDIDATES, 1)), qparams) / unit
     if method == "mse":
         scores = (values - middles) ** 2 @ counts
     else:
         scores = [_divergence(counts, *row) for row in zip(values, firsts, lasts, strict=True)]
     best = np.argmin(scores)
     return int(firsts[best]), int(lasts[best])
+
+
+@functools.lru_cache(maxsize=16)
+def _for_candidates(scheme: Scheme) -> Scheme:
+    """The scheme for a row of each candidate, with the same result each time and no overflow."""
+    rounding = "nearest_even" if scheme.rounding == "stochastic" else scheme.rounding
+    scheme = scheme.replace(axis=0, block=None, rounding=rounding, saturate=True)
+    if scheme.tensor_scale is True:
+        # It is chosen from the ranges of all the blocks, so no block's grid of scales is known yet.
+        return scheme.replace(tensor_scale=False, scale_format="float32", min_scale=None)
+    return scheme
 
 
 def _divergence(counts: np.ndarray, values: np.ndarray, first: int, last: int) -> float:
