@@ -11,8 +11,8 @@ from nbquant._arithmetic.statistics import IntegerExtremes
 from nbquant._arithmetic.step import as_operand
 from nbquant._arrays import Source, lazy_version
 from nbquant._device import Array, Device, Job
-from nbquant._dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, unsigned
-from nbquant._formats import Codebook, Float, Format
+from nbquant._dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, UINT8, unsigned
+from nbquant._formats import Codebook, Float, Format, Int
 from nbquant._qparams import QParams
 
 #: Up to this size, NumPy's two passes over codes take less time than one threaded kernel.
@@ -27,7 +27,7 @@ def quantize(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -
     """
     if lazy := lazy_version(x):
         return lazy.quantize(x, qp, seed, out)
-    source, step = Source("x", x), elementwise.Quantize(_checked(qp)._rule)
+    source, step = Source("x", x), elementwise.Quantize(_checked(qp)._rule.method)
     codes = source.result(qp.format.dtype, out)
     _run(step, source, qp, (raw_bits(codes, qp.format),), seed)
     return source.deliver(codes, out)
@@ -44,12 +44,34 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
     is_float = isinstance(format, Float)
     source = Source("q", q, {format.dtype: 0, unsigned(format.dtype): 0} if is_float else INTEGERS)
     dtype = source.result_dtype(dtype, out)
-    if isinstance(format, Codebook) and source.device.is_host:
-        check_codes("q", source.device, source.array, 0, len(format.values) - 1)
-    y = source.result(dtype, out)
+    largest = _largest_unpacked(format) if source.array.dtype == UINT8 else None
+    if source.device.is_host:
+        _check_stored_codes(source, format, largest)
+        largest = None
+    y, dtype = source.result(dtype, out), COMPUTE_DTYPE[dtype]
     source.array = raw_bits(source.array, format)
-    _run(elementwise.Dequantize(qp._rule, COMPUTE_DTYPE[dtype]), source, qp, (y,))
+    _run(elementwise.Dequantize(qp._rule.method, dtype, largest), source, qp, (y,), dtype=dtype)
     return source.deliver(y, out)
+
+
+def _largest_unpacked(format: Format) -> int | None:
+    """The largest uint8 that is one code of a narrow format. Larger ones hold several, packed.
+
+    Seven bits are left out, since qparams with `reduce_range` also serve codes of eight.
+    """
+    if format.bits > 6 or isinstance(format, Codebook):
+        return None
+    return (1 << format.bits - (isinstance(format, Int) and format.signed)) - 1
+
+
+def _check_stored_codes(source: Source, format: Format, largest: int | None) -> None:
+    if isinstance(format, Codebook):
+        check_codes("q", source.device, source.array, 0, len(format.values) - 1)
+    elif largest is not None and (found := source.array.max(initial=0)) > largest:
+        raise ValueError(
+            f"q must hold one {format} code in each byte, so at most {largest}, not {found}: "
+            "if the codes are packed, unpack them first"
+        )
 
 
 def fake_quantize(
@@ -62,7 +84,9 @@ def fake_quantize(
     if lazy := lazy_version(x):
         return lazy.fake_quantize(x, qp, return_mask, seed, out)
     source = Source("x", x)
-    step = elementwise.FakeQuantize(_checked(qp)._rule, _checks.flag("return_mask", return_mask))
+    step = elementwise.FakeQuantize(
+        _checked(qp)._rule.method, _checks.flag("return_mask", return_mask)
+    )
     y = source.result(source.array.dtype, out)
     if not return_mask:
         _run(step, source, qp, (y,), seed)
@@ -76,7 +100,7 @@ def gradient_mask(x: Any, qp: QParams, *, seed: int | None = None, out: Any = No
     """True where the clamp changed nothing, and False for NaN."""
     if lazy := lazy_version(x):
         return lazy.gradient_mask(x, qp, seed, out)
-    source, step = Source("x", x), elementwise.GradientMask(_checked(qp)._rule)
+    source, step = Source("x", x), elementwise.GradientMask(_checked(qp)._rule.method)
     mask = source.result(BOOL, out)
     _run(step, source, qp, (mask,), seed)
     return source.deliver(mask, out)
@@ -95,7 +119,7 @@ def fake_quantize_backward(
     dy: Any, x: Any, qp: QParams, *, seed: int | None = None, out: Any = None
 ) -> Any:
     """The straight-through estimator: `apply_mask(dy, gradient_mask(x, qp))` in one pass."""
-    source, step = Source("x", x), elementwise.StraightThrough(_checked(qp)._rule)
+    source, step = Source("x", x), elementwise.StraightThrough(_checked(qp)._rule.method)
     dy = source.companion("dy", dy, COMPUTE_DTYPE)
     dx = source.result(dy.dtype, out)
     _run(step, source, qp, (dx,), seed, (dy,))
@@ -111,7 +135,7 @@ def learnable_backward(
     float64 if `x` is. They are the same on any number of threads.
     """
     source = Source("x", x)
-    step = elementwise.LearnableBackward(_checked(qp)._rule, source.compute_dtype)
+    step = elementwise.LearnableBackward(_checked(qp)._rule.method, source.compute_dtype)
     factor = as_operand(_checks.finite("grad_factor", grad_factor), source.compute_dtype)
     dy = source.companion("dy", dy, COMPUTE_DTYPE)
     dx = source.result(dy.dtype)
@@ -133,11 +157,14 @@ def _run(
     seed: int | None = None,
     more_inputs: tuple[Array, ...] = (),
     more_params: tuple[int, ...] = (),
+    dtype: np.dtype | None = None,
 ) -> tuple[Array, ...]:
+    """`dtype` is what the step computes in, if not what the source does."""
     grid = source.grid(qp._granularity, step.indexed)
     scale, zero, tensor_scale = qp._for_grid(source.device, grid, source.order)
     uniform = (tensor_scale, key_for(step, seed), *more_params)
-    job = Job(step, (source.array, *more_inputs), outputs, (scale, zero), uniform)
+    operands = qp._rule.operands(source.device, source.compute_dtype if dtype is None else dtype)
+    job = Job(step, (source.array, *more_inputs), outputs, (scale, zero), uniform, operands)
     return source.device.run(job, grid)
 
 

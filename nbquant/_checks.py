@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from nbquant._float_mode import with_subnormals
+
 _T = TypeVar("_T")
 
 
@@ -33,6 +35,7 @@ def finite(name: str, value: Any) -> float:
     return float(value)
 
 
+@with_subnormals()
 def positive_float32(name: str, value: Any) -> float:
     """`value`, rounded to float32."""
     with np.errstate(over="ignore"):

@@ -8,7 +8,7 @@ from nbquant import _checks
 from nbquant._apply import key_for, raw_bits
 from nbquant._arithmetic.clipping import KeepBetter, SquaredError
 from nbquant._arithmetic.elementwise import FakeQuantize, Quantize, RuleStep
-from nbquant._arithmetic.equation import Rule
+from nbquant._arithmetic.scales import ChooseTensorScale
 from nbquant._arithmetic.statistics import Extremes, KeysToFloats, LargestMagnitude
 from nbquant._arithmetic.step import as_operand
 from nbquant._arrays import Source
@@ -16,6 +16,7 @@ from nbquant._blocks import Block, Granularity, Grid, grid_of
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import FLOAT32
 from nbquant._qparams import QParams, Quantized, Scales
+from nbquant._rule import checked_rule
 from nbquant._scheme import Scheme
 
 
@@ -45,7 +46,8 @@ def quantize_dynamic(x: Any, scheme: Scheme, *, seed: int | None = None) -> Quan
     """`quantize` with `choose_qparams(x, scheme)`, reading `x` once if its blocks fit in cache."""
     source, rule = Source("x", x), _checked(scheme)._rule
     codes = source.result(rule.format.dtype)
-    grid, scales = _run_dynamic(Quantize(rule), source, scheme, raw_bits(codes, rule.format), seed)
+    step, output = Quantize(rule.method), raw_bits(codes, rule.format)
+    grid, scales = _run_dynamic(step, source, scheme, output, seed)
     return Quantized(source.deliver(codes), _as_qparams(source, scheme, grid, scales))
 
 
@@ -55,14 +57,14 @@ def fake_quantize_dynamic(
     """`fake_quantize` with `choose_qparams(x, scheme)`, fused like `quantize_dynamic`."""
     source, rule = Source("x", x), _checked(scheme)._rule
     y = source.result(source.array.dtype, out)
-    _run_dynamic(FakeQuantize(rule, False), source, scheme, y, seed)
+    _run_dynamic(FakeQuantize(rule.method, False), source, scheme, y, seed)
     return source.deliver(y, out)
 
 
 def scales_from_range(device: Device, scheme: Scheme, lo: Array, hi: Array) -> Scales:
     """The scales for blocks whose extremes are known, in their shape. Both are in C order."""
     tensor_scale = _tensor_scale(device, scheme, (lo, hi), lo.dtype)
-    scale, zero, _ = _scales_from(device, scheme, (lo, hi), tensor_scale)
+    scale, zero, _ = _scales_from(device, scheme, (lo, hi), lo.dtype, tensor_scale)
     return Scales(
         scale.reshape(lo.shape), zero if zero is None else zero.reshape(lo.shape), tensor_scale
     )
@@ -76,17 +78,18 @@ def _run_dynamic(
     step: RuleStep, source: Source, scheme: Scheme, output: Array, seed: int | None
 ) -> tuple[Grid, Scales]:
     device, inputs, key = source.device, (source.array,), key_for(step, seed)
-    grid = source.grid(scheme._granularity, step.indexed)
+    grid, dtype = source.grid(scheme._granularity, step.indexed), source.compute_dtype
     if scheme.clip_search:
         scales = _choose(source, scheme, grid)
     else:
-        tensor_scale = _tensor_scale(device, scheme, inputs, source.compute_dtype)
+        tensor_scale = _tensor_scale(device, scheme, inputs, dtype)
         scales = _empty_scales(device, scheme, grid.blocks, tensor_scale)
-    job = Job(step, inputs, (output,), (scales.block, scales.zero), (scales.tensor, key))
+    operands = scheme._rule.operands(device, dtype)
+    job = Job(step, inputs, (output,), (scales.block, scales.zero), (scales.tensor, key), operands)
     if scheme.clip_search:
         device.run(job, grid)
     else:
-        device.run_dynamic(scheme._statistic(source.compute_dtype), scheme._choose, job, grid)
+        device.run_dynamic(scheme._statistic(dtype), _choosing(scheme, scales, dtype), job, grid)
     return grid, scales
 
 
@@ -97,7 +100,7 @@ def _choose(source: Source, scheme: Scheme, grid: Grid) -> Scales:
     if scheme.clip_search:
         return _search_clipping(source, scheme, grid, device.run(measure, grid), tensor_scale)
     scales = _empty_scales(device, scheme, grid.blocks, tensor_scale)
-    device.reduce(measure, grid, Job(scheme._choose, (), _chosen(scales), uniform=(tensor_scale,)))
+    device.reduce(measure, grid, _choosing(scheme, scales, dtype))
     return scales
 
 
@@ -105,17 +108,20 @@ def _search_clipping(
     source: Source, scheme: Scheme, grid: Grid, statistics: tuple[Array, ...], tensor_scale: Array
 ) -> Scales:
     """Keeps, for each block, the fraction of its range that gives the least squared error."""
-    device, rule = source.device, scheme._rule
+    device, dtype, rule = source.device, source.compute_dtype, scheme._rule
     # Stochastic rounding is judged by nearest rounding, so that the choice needs no seed.
     rounding = "nearest_even" if rule.rounding == "stochastic" else rule.rounding
-    measure = SquaredError(Rule(rule.format, rounding, rule.arithmetic, True))
+    rule = checked_rule(rule.format, rounding, rule.arithmetic, True)
+    operands = rule.operands(device, dtype)
+    measure = Job(
+        SquaredError(rule.method), (source.array,), (), (), (tensor_scale, None), operands
+    )
 
     def attempt(kept: float) -> tuple[Scales, tuple[Array, ...]]:
-        scales = _scales_from(device, scheme, statistics, tensor_scale, as_operand(kept, FLOAT32))
+        fraction = as_operand(kept, FLOAT32)
+        scales = _scales_from(device, scheme, statistics, dtype, tensor_scale, fraction)
         per_block = (scales.block, scales.zero, *statistics)
-        errors = device.run(
-            Job(measure, (source.array,), (), per_block, (tensor_scale, None)), grid
-        )
+        errors = device.run(measure._replace(per_block=per_block), grid)
         return scales, (*errors, *_chosen(scales))
 
     scales, best = attempt(1.0)
@@ -125,11 +131,22 @@ def _search_clipping(
 
 
 def _scales_from(
-    device: Device, scheme: Scheme, statistics: tuple[Array, ...], tensor_scale: Array, *kept: int
+    device: Device,
+    scheme: Scheme,
+    statistics: tuple[Array, ...],
+    dtype: np.dtype,
+    tensor_scale: Array,
+    *kept: int,
 ) -> Scales:
     scales = _empty_scales(device, scheme, statistics[0].size, tensor_scale)
-    device.map(Job(scheme._choose, statistics, _chosen(scales), uniform=(tensor_scale, *kept)))
+    device.map(_choosing(scheme, scales, dtype, *kept)._replace(inputs=statistics))
     return scales
+
+
+def _choosing(scheme: Scheme, scales: Scales, dtype: np.dtype, *kept: int) -> Job:
+    """The job that fills `scales`, once it has statistics of `dtype` as its inputs."""
+    uniform = (scales.tensor, *kept)
+    return Job(scheme._choose, (), _chosen(scales), (), uniform, scheme._limits(dtype))
 
 
 def _chosen(scales: Scales) -> tuple[Array, ...]:
@@ -153,7 +170,8 @@ def _tensor_scale(
     grid = grid_of((arrays[0].size,))
     magnitudes = tuple(device.run(Job(LargestMagnitude(dtype), (a,)), grid)[0] for a in arrays)
     result = device.empty((), FLOAT32)
-    device.map(Job(scheme._choose_tensor_scale, magnitudes, (result,)))
+    limits = scheme._tensor_scale_limits(dtype)
+    device.map(Job(ChooseTensorScale(), magnitudes, (result,), operands=limits))
     return result
 
 

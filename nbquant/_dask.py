@@ -20,7 +20,7 @@ import nbquant
 from nbquant import _checks
 from nbquant._apply import key_for, raw_bits
 from nbquant._arithmetic.elementwise import FakeQuantize, GradientMask, Quantize, RuleStep
-from nbquant._arithmetic.equation import Rule
+from nbquant._arithmetic.equation import Method
 from nbquant._arithmetic.step import Site, Step
 from nbquant._arrays import Source, take_typed
 from nbquant._blocks import Granularity, Shape, grid_of
@@ -35,7 +35,7 @@ from nbquant.cpu._device import HOST
 #: Where a chunk starts and stops along each axis.
 Place: TypeAlias = Sequence[tuple[int, int]]
 #: A graph holds this rather than a step, which would not be interned once it was unpickled.
-MakeStep: TypeAlias = Callable[[Rule], RuleStep]
+MakeStep: TypeAlias = Callable[[Method], RuleStep]
 
 #: How many observers one task merges.
 _FAN_IN = 8
@@ -173,7 +173,8 @@ class _Shifted(Step):
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes, ...]:
         *params, origin = site.params
-        return self.step.apply(Site(tuple(params), site.position + origin.to(UINT64)), x)
+        position = site.position + origin.to(UINT64)
+        return self.step.apply(Site(tuple(params), position, site.operands), x)
 
 
 def _map_step(
@@ -193,12 +194,14 @@ def _run_step(
     place: Place,
 ) -> Any:
     """Unlike the public functions, lets stochastic rounding see positions in the whole array."""
-    source, step = Source("x", chunk), make_step(qp._rule)
+    source, step = Source("x", chunk), make_step(qp._rule.method)
     grid = grid_of(source.array.shape, qp._granularity, source.order, step.indexed, whole)
     scale, zero, tensor_scale = qp._for_grid(source.device, grid, source.order)
     result = source.result(dtype)
     output = raw_bits(result, qp.format) if isinstance(step, Quantize) else result
-    job = Job(step, (source.array,), (output,), (scale, zero), (tensor_scale, key_for(step, seed)))
+    uniform = (tensor_scale, key_for(step, seed))
+    operands = qp._rule.operands(source.device, source.compute_dtype)
+    job = Job(step, (source.array,), (output,), (scale, zero), uniform, operands)
     if step.indexed:
         origin = sum(start * math.prod(whole[i + 1 :]) for i, (start, _) in enumerate(place))
         job = job._replace(step=_Shifted(step), uniform=(*job.uniform, origin))

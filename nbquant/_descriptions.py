@@ -6,9 +6,9 @@ import json
 from typing import Any
 
 from nbquant import _checks
-from nbquant._arithmetic.equation import Rule, checked_rule
 from nbquant._blocks import Granularity
 from nbquant._formats import Codebook, Float, Format, Int
+from nbquant._rule import Rule, checked_rule
 
 
 def format_fields(format: Format) -> dict[str, Any]:

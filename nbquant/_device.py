@@ -27,6 +27,8 @@ class Job(NamedTuple):
     per_block: tuple[Array | None, ...] = ()
     #: Arrays of one value, 64-bit ints, or None. A param of one value may stay on the host.
     uniform: tuple[Array | int | None, ...] = ()
+    #: Ints, and arrays that the step gets whole: what a format or a scheme does not compile in.
+    operands: tuple[Array | int, ...] = ()
 
 
 class Bags(NamedTuple):
@@ -62,14 +64,13 @@ class Device(ABC):
         totals = self.run(job, grid_of((job.inputs[0].size,)))
         return [self.download(total).item() for total in totals]
 
-    def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
+    def run_dynamic(self, statistic: Step, choose: Job, job: Job, grid: Grid) -> None:
         """Fills `job.per_block` from the job's own input, then runs the job.
 
-        `statistic` reduces each block, and `choose` maps the result, with the job's first uniform
-        as its param. A device overrides this to read the input from memory only once.
+        `statistic` reduces each block, and its totals are the inputs of `choose`, whose outputs are
+        those arrays. A device overrides this to read the input from memory only once.
         """
-        chosen = tuple(array for array in job.per_block if array is not None)
-        self.reduce(Job(statistic, job.inputs), grid, Job(choose, (), chosen, (), job.uniform[:1]))
+        self.reduce(Job(statistic, job.inputs), grid, choose)
         self.run(job, grid)
 
     def map(self, job: Job) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from nbquant import _checks
 from nbquant._dtypes import UINT8
+from nbquant._float_mode import with_subnormals
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -167,6 +168,7 @@ class Codebook:
 
     values: tuple[float, ...]
 
+    @with_subnormals()
     def __init__(self, values: Iterable[float]) -> None:
         try:
             with np.errstate(over="ignore"):

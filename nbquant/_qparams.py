@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from nbquant import _checks, _scale_checks
-from nbquant._arithmetic.equation import Rule, checked_rule
 from nbquant._arithmetic.scales import StoreScale, WholeScale, zero_point_dtype
 from nbquant._arrays import export_copy, take
 from nbquant._blocks import Block, Granularity, Grid, Order
 from nbquant._descriptions import settings_text
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, UINT8
+from nbquant._float_mode import with_subnormals
 from nbquant._formats import BY_DTYPE, Format, FormatLike, as_format
+from nbquant._rule import Rule, checked_rule
 from nbquant.cpu._device import HOST
 
 SCALE_FORMATS: tuple[np.dtype, ...] = (
@@ -136,6 +137,7 @@ class QParams:
         for name, value in zip(QParams.__slots__, fields, strict=True):
             object.__setattr__(self, name, value)
 
+    @with_subnormals()
     def _validate(
         self,
         rule: Rule,

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._arithmetic.equation import Rule
 from nbquant._arithmetic.scales import zero_point_dtype
 from nbquant._arrays import take
 from nbquant._blocks import Granularity
 from nbquant._device import Device
 from nbquant._dtypes import FLOAT32, FLOAT64
 from nbquant._formats import Format, Int
+from nbquant._rule import Rule
 
 
 def host_numbers(name: str, value: Any) -> tuple[Device, np.ndarray]:

@@ -12,14 +12,15 @@ import ml_dtypes
 import numpy as np
 
 from nbquant import _checks
-from nbquant._arithmetic.equation import Rule, checked_rule
-from nbquant._arithmetic.scales import MAPPINGS, SCALE_RULES, Choose, ChooseTensorScale, reach
+from nbquant._arithmetic.scales import MAPPINGS, SCALE_RULES, Choose, Limits, middle, reach
 from nbquant._arithmetic.statistics import Extremes, LargestMagnitude
-from nbquant._arithmetic.step import Step
+from nbquant._arithmetic.step import Step, as_operand
 from nbquant._blocks import Block, Granularity
 from nbquant._dtypes import E8M0
+from nbquant._float_mode import with_subnormals
 from nbquant._formats import Format, FormatLike, Int, as_format
 from nbquant._qparams import SCALE_FORMATS
+from nbquant._rule import Rule, checked_rule
 
 _SMALLEST_NORMAL = 2.0**-126
 
@@ -113,10 +114,10 @@ class Scheme:
                 "tensor_scale=True needs the symmetric mapping and a float8 or float16 "
                 f"scale_format with a mantissa, not {self.mapping!r} and {self.scale_format!r}"
             )
-        if self._choose.min_scale > self._largest_scale:
+        if self._smallest_scale > self._largest_scale:
             raise ValueError(
                 f"min_scale must be at most {self._largest_scale:g} for {self.scale_format}, "
-                f"not {self._choose.min_scale:g}"
+                f"not {self._smallest_scale:g}"
             )
 
     def replace(self, **changes: Any) -> Scheme:
@@ -159,13 +160,29 @@ class Scheme:
         format = self.format
         if self.reduce_range and isinstance(format, Int):
             format = Int.between(format.min // 2, format.max // 2)
-        return Rule(format, self.rounding, self.arithmetic, self.saturate)
+        return checked_rule(format, self.rounding, self.arithmetic, self.saturate)
 
     @cached_property
     def _choose(self) -> Choose:
-        smallest = self._smallest_scale()
-        return Choose(self._rule.format, self.mapping, self._scale_dtype, self.scale_rule, smallest)
+        return Choose.of(self._rule.format, self.mapping, self._scale_dtype, self.scale_rule)
 
+    @cached_property
+    def _limits_by_dtype(self) -> dict[np.dtype, Limits]:
+        return {}
+
+    def _limits(self, dtype: np.dtype) -> Limits:
+        """The operands of `_choose`, for statistics of `dtype`."""
+        if dtype not in self._limits_by_dtype:
+            format = self._rule.format
+            if self.mapping == "symmetric" and middle(format) % 1 and abs(middle(format)) > 2**23:
+                raise ValueError(f"the middle of {format} must be a float32, for its zero point")
+            with with_subnormals():
+                limits = Limits.of(format, self._choose, self._smallest_scale, dtype)
+            self._limits_by_dtype[dtype] = limits
+        return self._limits_by_dtype[dtype]
+
+    @cached_property
+    @with_subnormals()
     def _smallest_scale(self) -> float:
         """`min_scale` or its default, raised to a usable value of the scale format."""
         plain = self._scale_dtype != E8M0 and self.tensor_scale is False
@@ -183,10 +200,12 @@ class Scheme:
         spacing = math.ldexp(1, exponent - limits.nmant)
         return math.ceil(wanted / spacing) * spacing
 
-    @cached_property
-    def _choose_tensor_scale(self) -> ChooseTensorScale:
+    @np.errstate(over="ignore")
+    def _tensor_scale_limits(self, dtype: np.dtype) -> tuple[int, int]:
+        """The operands of `ChooseTensorScale`."""
         divisor = reach(self._rule.format) * self._largest_scale
-        return ChooseTensorScale(divisor, _SMALLEST_NORMAL / min(self._choose.min_scale, 1))
+        smallest = _SMALLEST_NORMAL / min(self._smallest_scale, 1)
+        return as_operand(divisor, dtype), as_operand(smallest, dtype)
 
     def _statistic(self, dtype: np.dtype) -> Step:
         """The reduction that the choice of scales starts from."""

@@ -255,7 +255,8 @@ def qparams_for_range(lo, hi, scheme):
         scale = stored((hi - lo) / (highest - lowest))
         return scale, np.clip(lowest - np.rint(lo / scale).astype(int), lowest, highest)
     reach = (highest - lowest) / 2 if is_int else max(-lowest, highest)
-    middle = math.ceil((lowest + highest) / 2) if is_int else 0
+    middle = (lowest + highest) / 2 if is_int else 0
+    middle = middle if highest - lowest == 1 else math.ceil(middle)
     return stored(np.maximum(-lo, hi) / reach), np.full(lo.shape, middle)
 
 

@@ -121,7 +121,7 @@ def check_chosen(device, qp, x, scheme):
     """`qp` is what the oracle chooses for `x`. Returns it on the host."""
     scale, zero_point = oracle.choose(x, scheme)
     assert_same(device.get(qp.scale), scale)
-    assert device.get(qp.zero_point).dtype.kind == ("f" if scheme.mapping == "float" else "i")
+    assert device.get(qp.zero_point).dtype.kind == zero_point.dtype.kind
     np.testing.assert_array_equal(device.get(qp.zero_point), zero_point)
     return on_host(qp, device)
 

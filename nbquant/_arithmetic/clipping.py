@@ -23,7 +23,7 @@ class SquaredError(RuleStep):
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
         scale, zero, *statistics, tensor_scale, key = site.params
         equation = Equation(
-            self.rule, site._replace(params=(scale, zero, tensor_scale, key)), x.dtype
+            self.method, site._replace(params=(scale, zero, tensor_scale, key)), x.dtype
         )
         magnitude = maximum(abs(to_float(statistics[0])), abs(to_float(statistics[-1])))
         error = (equation.round_trip(x) - x) * (2.0**15 / magnitude)

@@ -1,13 +1,14 @@
-"""Rounding to each kind of format, and reading its codes back."""
+"""Rounding to integers and floats, and reading their codes back."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 
-from nbquant._arithmetic.rounding import ROUNDINGS, Gaps
-from nbquant._dtypes import FLOAT32, FLOAT64, INT32, UINT32, signed
-from nbquant._formats import Codebook, Float, Format, Int
+from nbquant._arithmetic import division
+from nbquant._arithmetic.rounding import ROUNDINGS, Rounded
+from nbquant._dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, signed
+from nbquant._formats import Float, Int
 from nbquant._lanes import (
     Lanes,
     clamp,
@@ -16,7 +17,6 @@ from nbquant._lanes import (
     current_emitter,
     isfinite,
     isnan,
-    lookup,
     maximum,
     minimum,
     where,
@@ -27,23 +27,29 @@ from nbquant._lanes.halves import narrowed
 _WHOLE_IN_LOW_BITS = 1.5 * 2**23
 
 
-class Rounded(NamedTuple):
-    """A number rounded to a format. The compiler drops the fields that a kernel does not use."""
-
-    code: Lanes
-    #: The number that the code stands for.
-    level: Lanes
-    #: False where the number was clamped or is NaN.
-    inside: Lanes
+def is_wide(format: Int) -> bool:
+    """Whether float32 is too short for its codes, or for their differences."""
+    return max(-format.min, format.max) >= 2**23
 
 
 class IntCodes:
-    def __init__(self, format: Int) -> None:
-        self.format = format
+    """The integers from `lowest` to `highest`, two int64 scalars, as codes of `dtype`."""
+
+    ignores_extremes = True
+
+    def __init__(self, dtype: np.dtype, is_wide: bool, lowest: Lanes, highest: Lanes) -> None:
+        self.dtype = dtype
+        self._is_wide = is_wide
+        self._ends = [end if is_wide else end.to(INT32) for end in (lowest, highest)]
+
+    @classmethod
+    def of(cls, format: Int) -> Self:
+        ends = (constant(end, INT64) for end in (format.min, format.max))
+        return cls(format.dtype, is_wide(format), *ends)
 
     def exact_dtype(self, dtype: np.dtype) -> np.dtype:
         """A dtype, `dtype` if possible, that holds all codes and their differences."""
-        return FLOAT64 if max(-self.format.min, self.format.max) >= 2**23 else dtype
+        return FLOAT64 if self._is_wide else dtype
 
     def round(self, x: Lanes, rounding: str, noise: Any, offset: Lanes | None = None) -> Rounded:
         """`offset` is a whole number to add after rounding."""
@@ -51,18 +57,18 @@ class IntCodes:
         whole = ROUNDINGS[rounding].whole(x, noise).to(exact)
         if offset is not None:
             whole += offset.to(exact)
-        level = clamp(whole, self.format.min, self.format.max)
+        level = clamp(whole, *(end.to(exact) for end in self._ends))
         # Adding zero turns -0 into +0, which is what the integer code reads back as.
-        rounded = Rounded(level.to(self.format.dtype), level + 0.0, level == whole)
+        rounded = Rounded(level.to(self.dtype), level + 0.0, level == whole)
         if self.rounds_by_adding(x, rounding, offset):
             offset = constant(0, INT32) if offset is None else offset
             code = (clamp(x, *self._bounds(offset)) + _WHOLE_IN_LOW_BITS).view(INT32) + offset
-            return rounded._replace(code=code.to(self.format.dtype))
+            return rounded._replace(code=code.to(self.dtype))
         return rounded
 
     def rounds_by_adding(self, x: Lanes, rounding: str, offset: Lanes | None) -> bool:
         """Whether a clamp and a sum give the same result, in fewer instructions."""
-        is_small = x.dtype == self.exact_dtype(x.dtype) == FLOAT32 and self.format.bits <= 16
+        is_small = x.dtype == FLOAT32 and self.dtype.itemsize <= 2
         return rounding == "nearest_even" and is_small and (offset is None or offset.dtype == INT32)
 
     def nearest_steps(self, x: Lanes, offset: Lanes | None) -> Lanes:
@@ -71,16 +77,35 @@ class IntCodes:
         return minimum(highest, maximum(lowest, x)) + _WHOLE_IN_LOW_BITS - _WHOLE_IN_LOW_BITS
 
     def _bounds(self, offset: Lanes) -> list[Lanes]:
-        return [(end - offset).to(FLOAT32) for end in (self.format.min, self.format.max)]
+        return [(end - offset).to(FLOAT32) for end in self._ends]
 
     def decode(self, code: Lanes, dtype: np.dtype) -> Lanes:
         return code.to(self.exact_dtype(dtype))
 
 
+def _fits_float32(format: Float) -> bool:
+    """Whether the step between any two neighbours, and its reciprocal, are normal numbers."""
+    return 2.0**-120 < format.smallest_subnormal <= 1 and format.max < 2.0**100
+
+
+def _ignores_extremes(format: Float) -> bool:
+    return format.smallest_subnormal > 4 * division.SMALLEST and 4 * format.max < division.LARGEST
+
+
+def is_moderate(format: Float) -> bool:
+    """Whether its range is far enough inside float32's for the usual arithmetic."""
+    return _fits_float32(format) and _ignores_extremes(format)
+
+
 class FloatCodes:
-    def __init__(self, format: Float, saturate: bool = True) -> None:
+    """`shift` multiplies all the values of the format by `2**shift`. Both ranges are moderate."""
+
+    def __init__(self, format: Float, saturate: bool = True, shift: Lanes | None = None) -> None:
         self.format = format
         self.saturate = saturate
+        self.ignores_extremes = _ignores_extremes(format)
+        self._is_shifted = shift is not None
+        self._shift = constant(0, INT32) if shift is None else shift.to(INT32)
         self.sign_bit = 1 << format.bits - 1
         self.nan_code = {
             "ieee": format.max_code + 1 + (1 << format.mantissa_bits) // 2,
@@ -88,17 +113,21 @@ class FloatCodes:
             "fnuz": self.sign_bit,
         }.get(format.specials, format.max_code)
 
+    def _shifted(self, value: float, dtype: np.dtype) -> Lanes:
+        if not self._is_shifted:
+            return constant(value, dtype)
+        return (constant(value, FLOAT32).view(INT32) + (self._shift << 23)).view(FLOAT32).to(dtype)
+
     def round(self, x: Lanes, rounding: str, noise: Any, nan_sign: Lanes | None = None) -> Rounded:
         """A NaN takes its sign from `nan_sign`: GPU arithmetic does not keep the sign of `x`."""
-        format = self.format
-        # The step between neighbours, and its reciprocal, must be normal numbers.
-        fits = 2.0**-120 < format.smallest_subnormal <= 1 and format.max < 2.0**100
+        format, fits = self.format, _fits_float32(self.format)
         code, magnitude = self._round_magnitude(x if fits else x.to(FLOAT64), rounding, noise)
-        inside = magnitude <= format.max
+        largest = self._shifted(format.max, magnitude.dtype)
+        inside = magnitude <= largest
         if rounding == "nearest_even" and fits and format.mantissa_bits and x.dtype == FLOAT32:
             code, level = self._nearest_magnitude(x)
         else:
-            code, level = minimum(code, format.max_code), minimum(magnitude, format.max).to(x.dtype)
+            code, level = minimum(code, format.max_code), minimum(magnitude, largest).to(x.dtype)
         invalid = isnan(x)
         if not self.saturate:
             overflows = ~inside & self._rounds_outward(x, rounding)
@@ -109,13 +138,18 @@ class FloatCodes:
             code, level = where(invalid, self.nan_code, code), where(invalid, math.nan, level)
         else:
             sign = where(invalid, -1.0, x)
-            code, level = where(invalid, format.max_code, code), where(invalid, format.max, level)
+            code = where(invalid, format.max_code, code)
+            level = where(invalid, largest.to(x.dtype), level)
         if format.specials == "fnuz":
             sign = where(code == 0, 0.0, sign)
         sign_bit = (sign.bits >> (8 * sign.dtype.itemsize - format.bits)).to(INT32) & self.sign_bit
         code |= sign_bit
         converts = rounding == "nearest_even" and self.saturate and x.dtype == FLOAT32
-        if converts and format.dtype.name in current_emitter().small_floats:
+        if (
+            converts
+            and not self._is_shifted
+            and format.dtype.name in current_emitter().small_floats
+        ):
             converted = narrowed(format.dtype, x, lambda x: code).to(INT32)
             code = where(invalid, sign_bit | self.nan_code, converted)
         return Rounded(code, copysign(level, sign), inside & ~invalid)
@@ -124,9 +158,9 @@ class FloatCodes:
         """The code and value of `abs(round(x))`, as if the exponent had one more value."""
         mantissa_bits = self.format.mantissa_bits
         shift, bias = np.finfo(x.dtype).nmant, np.finfo(x.dtype).maxexp - 1
-        lowest = bias + 1 - self.format.bias
-        highest = max(bias + math.frexp(self.format.max)[1], lowest)
-        exponent = clamp(abs(x).view(signed(x.dtype)) >> shift, lowest, highest)
+        binades = max(math.frexp(self.format.max)[1] + self.format.bias - 1, 0)
+        lowest = self._shift.to(signed(x.dtype)) + (bias + 1 - self.format.bias)
+        exponent = clamp(abs(x).view(signed(x.dtype)) >> shift, lowest, lowest + binades)
         step = ((exponent - mantissa_bits) << shift).view(x.dtype)
         steps = x * ((2 * bias + mantissa_bits - exponent) << shift).view(x.dtype)
         binade = (exponent - lowest).to(INT32)
@@ -145,8 +179,8 @@ class FloatCodes:
         Adding a power of two whose last place is the format's step rounds into the low bits.
         """
         dropped = 23 - self.format.mantissa_bits
-        lowest = 128 - self.format.bias << 23
-        magnitude = minimum(abs(x), self.format.max)
+        lowest = self._shift + (128 - self.format.bias) << 23
+        magnitude = minimum(abs(x), self._shifted(self.format.max, FLOAT32))
         exponent = maximum(magnitude.view(INT32) & 0x7F800000, lowest)
         power = (exponent + (dropped << 23)).view(FLOAT32)
         total = magnitude + power
@@ -163,8 +197,10 @@ class FloatCodes:
         format = self.format
         code = code.to(INT32)
         magnitude = code & (self.sign_bit - 1)
-        normal = (magnitude << 23 - format.mantissa_bits) + ((127 - format.bias) << 23)
-        subnormal = magnitude.to(FLOAT32) * format.smallest_subnormal
+        normal = (magnitude << 23 - format.mantissa_bits) + (
+            self._shift + (127 - format.bias) << 23
+        )
+        subnormal = magnitude.to(FLOAT32) * self._shifted(format.smallest_subnormal, FLOAT32)
         level = where(magnitude < 1 << format.mantissa_bits, subnormal, normal.view(FLOAT32))
         if format.specials == "fnuz":
             level = where(code == self.nan_code, math.nan, level)
@@ -174,58 +210,3 @@ class FloatCodes:
             level = where(magnitude == format.max_code + 1, math.inf, level)
         sign = (code.to(UINT32) << 32 - format.bits).view(FLOAT32)
         return copysign(level, sign).to(dtype)
-
-
-class CodebookCodes:
-    """Entries have no parity, so `nearest_even` sends a tie to the lower one, as NF4 does.
-
-    A number is inside if it would round to an entry even were the table to go on at each end, at
-    its last spacing.
-    """
-
-    def __init__(self, format: Codebook) -> None:
-        self.values = format.values
-
-    def round(self, x: Lanes, rounding: str, noise: Any) -> Rounded:
-        with np.errstate(over="ignore"):
-            table = np.array(self.values, x.dtype)
-            table = np.hstack([2 * table[0] - table[1], table, 2 * table[-1] - table[-2]])
-        thresholds = ROUNDINGS[rounding].thresholds
-        if thresholds is None:
-            below = _count_below(table[1:-1].tolist(), x)
-            lower = lookup(table[:-1].tolist(), below, x.dtype)
-            upper = lookup(table[1:].tolist(), below, x.dtype)
-            place = where((x - lower) / (upper - lower) > noise, below, below - 1)
-            code = clamp(place, 0, len(self.values) - 1)
-            inside = code == place
-        else:
-            gaps = Gaps(table[:-1], table[1:])
-            limits = np.clip(thresholds(gaps), gaps.lower, gaps.before_upper)
-            first, *between, last = limits.tolist()
-            code = _count_below(between, x)
-            inside = (x > first) & (x <= last)
-        return Rounded(code, lookup(self.values, code, x.dtype), inside)
-
-    def decode(self, code: Lanes, dtype: np.dtype) -> Lanes:
-        """An index beyond the table reads as NaN."""
-        index = minimum(code.to(UINT32), len(self.values) - 1)
-        level = lookup(self.values, index.to(INT32), dtype)
-        return where(index == code.to(UINT32), level, math.nan)
-
-
-def _count_below(thresholds: list[float], x: Lanes) -> Lanes:
-    """How many of the sorted `thresholds` are below `x`, by binary search. None is below NaN."""
-    levels = len(thresholds).bit_length()
-    padded = thresholds + [math.inf] * ((1 << levels) - len(thresholds))
-    count = constant(0, INT32)
-    for level in reversed(range(levels)):
-        half = 1 << level
-        candidates = padded[half - 1 :: 2 * half]
-        count = where(x > lookup(candidates, count, x.dtype), 2 * count + 1, 2 * count)
-    return count
-
-
-def codes_of(format: Format, saturate: bool = True) -> IntCodes | FloatCodes | CodebookCodes:
-    if isinstance(format, Float):
-        return FloatCodes(format, saturate)
-    return IntCodes(format) if isinstance(format, Int) else CodebookCodes(format)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nbquant._arithmetic.equation import Equation, Rule
+from nbquant._arithmetic.equation import Equation, Method
 from nbquant._arithmetic.step import Site, Step, Total, from_operand
 from nbquant._lanes import Lanes, fma, isnan, static, where
 
@@ -11,29 +11,32 @@ from nbquant._lanes import Lanes, fma, isnan, static, where
 class RuleStep(Step):
     """A step whose site holds the params of an `Equation`."""
 
-    rule: Rule
+    method: Method
 
     @property
     def indexed(self) -> bool:
-        return self.rule.rounding == "stochastic"
+        return self.method.rounding == "stochastic"
 
 
 @static
 class Quantize(RuleStep):
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
-        return (Equation(self.rule, site, x.dtype).quantize(x).code,)
+        return (Equation(self.method, site, x.dtype).quantize(x).code,)
 
 
 @static
 class Dequantize(RuleStep):
     dtype: np.dtype
+    #: A code above this reads as NaN, for a device that does not wait to refuse it.
+    largest: int | None = None
 
     @property
     def indexed(self) -> bool:
         return False
 
     def apply(self, site: Site, code: Lanes) -> tuple[Lanes]:
-        return (Equation(self.rule, site, self.dtype).dequantize(code),)
+        value = Equation(self.method, site, self.dtype).dequantize(code)
+        return (value if self.largest is None else where(code > self.largest, np.nan, value),)
 
 
 @static
@@ -41,7 +44,7 @@ class FakeQuantize(RuleStep):
     with_mask: bool
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes, ...]:
-        equation = Equation(self.rule, site, x.dtype)
+        equation = Equation(self.method, site, x.dtype)
         if not self.with_mask:
             return (equation.round_trip(x),)
         rounded = equation.quantize(x)
@@ -51,7 +54,7 @@ class FakeQuantize(RuleStep):
 @static
 class GradientMask(RuleStep):
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
-        return (Equation(self.rule, site, x.dtype).quantize(x).inside,)
+        return (Equation(self.method, site, x.dtype).quantize(x).inside,)
 
 
 @static
@@ -63,7 +66,7 @@ class ApplyMask(Step):
 @static
 class StraightThrough(RuleStep):
     def apply(self, site: Site, x: Lanes, dy: Lanes) -> tuple[Lanes]:
-        return (where(Equation(self.rule, site, x.dtype).quantize(x).inside, dy, 0.0),)
+        return (where(Equation(self.method, site, x.dtype).quantize(x).inside, dy, 0.0),)
 
 
 @static
@@ -77,7 +80,7 @@ class LearnableBackward(RuleStep):
         return Total(self.dtype, "add"), Total(self.dtype, "add")
 
     def apply(self, site: Site, x: Lanes, dy: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-        equation = Equation(self.rule, site, x.dtype)
+        equation = Equation(self.method, site, x.dtype)
         _, level, inside = equation.quantize(x)
         steps, slope = equation.centered(level), dy.to(x.dtype)
         factor = from_operand(site.params[-1], x.dtype)

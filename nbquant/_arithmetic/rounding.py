@@ -13,6 +13,16 @@ from nbquant._dtypes import INT32, UINT32
 from nbquant._lanes import Lanes, ceil, copysign, floor, rint, trunc, where
 
 
+class Rounded(NamedTuple):
+    """A number rounded to a format. The compiler drops the fields that a kernel does not use."""
+
+    code: Lanes
+    #: The number that the code stands for.
+    level: Lanes
+    #: False where the number was clamped or is NaN.
+    inside: Lanes
+
+
 class Gaps(NamedTuple):
     """The intervals between a codebook's neighbouring entries."""
 

@@ -1,15 +1,15 @@
 """The steps that turn a range into a scale and a zero point."""
 
 import math
-from functools import cached_property
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from nbquant._arithmetic.codes import FloatCodes, IntCodes
+from nbquant._arithmetic.codes import FloatCodes, is_wide
 from nbquant._arithmetic.statistics import to_float
-from nbquant._arithmetic.step import Site, Step, from_operand
-from nbquant._dtypes import E8M0, FLOAT32
+from nbquant._arithmetic.step import Site, Step, as_operand, from_operand
+from nbquant._dtypes import E8M0, FLOAT32, FLOAT64, unsigned
 from nbquant._formats import Float, Format, Int, as_format
 from nbquant._lanes import Lanes, clamp, constant, isfinite, maximum, minimum, rint, static, where
 from nbquant._lanes.halves import NARROW, round_to
@@ -28,52 +28,106 @@ def reach(format: Format) -> float:
     return max(-format.min, format.max)
 
 
-def middle(format: Format) -> int:
-    """The zero point of the symmetric mapping."""
-    return (format.min + format.max + 1) // 2 if isinstance(format, Int) else 0
+def middle(format: Format) -> float:
+    """The zero point of the symmetric mapping: a code, unless that would leave one side none."""
+    if not isinstance(format, Int):
+        return 0
+    return format.min + 0.5 if format.max - format.min == 1 else (format.min + format.max + 1) // 2
+
+
+def zero_dtype(format: Format, mapping: str) -> np.dtype | None:
+    """That of the zero points that a mapping chooses. None if they are all 0."""
+    if mapping == "symmetric" and middle(format) == 0:
+        return None
+    is_float = mapping == "float" or (mapping == "symmetric" and middle(format) % 1)
+    return FLOAT32 if is_float else zero_point_dtype(format)
+
+
+class Limits(NamedTuple):
+    """The operands of `Choose`: ints on the host, and `Lanes` in a kernel."""
+
+    #: A value of the scale format.
+    min_scale: Any
+    #: The steps of the scale from one end of the format to the other, and `reach` or half of those.
+    span: Any
+    half_span: Any
+    #: The lowest level, or for the symmetric mapping the middle.
+    origin: Any
+    #: For power-of-two scales: the one that covers a magnitude of 1.
+    unit_power: Any
+    #: The rest are integers. Adding `carry` to the bits of a float rounds up its exponent.
+    carry: Any
+    lowest_zero: Any
+    highest_zero: Any
+
+    @classmethod
+    @np.errstate(over="ignore")
+    def of(cls, format: Format, choose: "Choose", min_scale: float, dtype: np.dtype) -> "Limits":
+        """For statistics of `dtype`."""
+        span = format.max - format.min
+        if choose.mapping == "symmetric":
+            half_span, origin, zeros = reach(format), middle(format), [middle(format)] * 2
+        else:
+            half_span, origin, zeros = span / 2, format.min, [format.min, format.max]
+        top_exponent = math.frexp(reach(format))[1] - 1
+        floats = (min_scale, span, half_span, origin, 2.0**-top_exponent)
+        ulps_in_binade = 1 << np.finfo(dtype).nmant
+        precision = format.mantissa_bits if isinstance(format, Float) else top_exponent
+        carries = {"floor": 0, "even": ulps_in_binade >> max(precision, 0) + 1}
+        carry = carries.get(choose.scale_rule, ulps_in_binade - 1)
+        zeros = zeros if isinstance(format, Int) else [0, 0]
+        return cls._make([*(as_operand(n, dtype) for n in floats), carry, *map(int, zeros)])
+
+    @classmethod
+    def read(cls, operands: tuple[Lanes, ...], dtype: np.dtype) -> "Limits":
+        *floats, carry, lowest_zero, highest_zero = operands
+        floats = [from_operand(operand, dtype) for operand in floats]
+        return cls._make([*floats, carry.to(unsigned(dtype)), lowest_zero, highest_zero])
 
 
 @static
 class Choose(Step):
     """Takes each block's extremes, or its largest magnitude, as floats or keys.
 
-    The params are the tensor scale, or None, and optionally a fraction of the range to keep.
-    The outputs are the block's scale and, unless it is always 0, its zero point.
+    The params are the tensor scale, or None, and optionally a fraction of the range to keep. The
+    operands are `Limits`. The outputs are the block's scale and, unless it is always 0, its zero
+    point.
     """
 
-    format: Format
     mapping: str
     scale_format: np.dtype
     scale_rule: str
-    #: A value of `scale_format`.
-    min_scale: float
+    zero_dtype: np.dtype | None
+    #: Whether an affine zero point needs float64.
+    is_wide: bool
 
-    @cached_property
-    def zero_dtype(self) -> np.dtype | None:
-        if self.mapping == "symmetric" and middle(self.format) == 0:
-            return None
-        return FLOAT32 if self.mapping == "float" else zero_point_dtype(self.format)
+    @classmethod
+    def of(cls, format: Format, mapping: str, scale_format: np.dtype, scale_rule: str) -> "Choose":
+        wide = mapping == "affine" and isinstance(format, Int) and is_wide(format)
+        return cls(mapping, scale_format, scale_rule, zero_dtype(format, mapping), wide)
 
     def apply(self, site: Site, *statistics: Lanes) -> tuple[Lanes, ...]:
         tensor_scale, *kept = site.params
         lo, hi = self._range([to_float(statistic) for statistic in statistics])
+        limits = Limits.read(site.operands, lo.dtype)
         if kept:
             lo, hi = self._shrunk(lo, hi, from_operand(kept[0], FLOAT32).to(lo.dtype))
-        half_range, ideal = self._ideal_scale(lo, hi)
+        half_range, ideal = self._ideal_scale(lo, hi, limits)
         if self.scale_format == E8M0:
-            scale = self._power_of_two(half_range, ideal, tensor_scale)
+            scale = self._power_of_two(half_range, ideal, tensor_scale, limits)
         elif tensor_scale is None:
-            scale = self._rounded(ideal)
+            scale = self._rounded(ideal, limits)
         else:
             # Rounding adds an eighth at most, and the whole scale must stay finite.
-            scale = self._rounded(minimum(ideal, 0.875 * _FLOAT32_MAX) / tensor_scale.to(lo.dtype))
+            ideal = minimum(ideal, 0.875 * _FLOAT32_MAX) / tensor_scale.to(lo.dtype)
+            scale = self._rounded(ideal, limits)
         if len(statistics) == 1:
             # Only MX blocks let NaN and infinities into their statistic.
             scale = where(isfinite(hi), scale, math.nan)
         if self.zero_dtype is None:
             return (scale,)
         whole_scale = scale if tensor_scale is None else tensor_scale * scale
-        return scale, self._zero_point(lo, whole_scale.to(lo.dtype))
+        return scale, self._zero_point(lo, whole_scale.to(lo.dtype), limits, self.zero_dtype)
 
     def _range(self, statistics: list[Lanes]) -> tuple[Lanes, Lanes]:
         if len(statistics) == 1:
@@ -89,54 +143,51 @@ class Choose(Step):
         trimmed = (hi * 0.5 - lo * 0.5) * (1.0 - kept)
         return lo + trimmed, hi - trimmed
 
-    def _ideal_scale(self, lo: Lanes, hi: Lanes) -> tuple[Lanes, Lanes]:
+    def _ideal_scale(self, lo: Lanes, hi: Lanes, limits: Limits) -> tuple[Lanes, Lanes]:
         """Half of the range to cover, and the scale that covers it exactly."""
         if self.mapping == "symmetric":
             magnitude = maximum(-lo, hi)
-            return magnitude, magnitude / reach(self.format)
-        half_range, span = hi * 0.5 - lo * 0.5, self.format.max - self.format.min
-        ideal = where(isfinite(hi - lo), (hi - lo) / span, half_range / (span / 2))
+            return magnitude, magnitude / limits.half_span
+        half_range = hi * 0.5 - lo * 0.5
+        ideal = where(isfinite(hi - lo), (hi - lo) / limits.span, half_range / limits.half_span)
         if self.mapping == "float":
             # PyTorch's test, which is too coarse for a caller who asks for smaller scales.
-            ideal = where(ideal > min(self.min_scale, _FLOAT32_EPSILON), ideal, 1.0)
+            ideal = where(ideal > minimum(limits.min_scale, _FLOAT32_EPSILON), ideal, 1.0)
         return half_range, ideal
 
-    def _rounded(self, ideal: Lanes) -> Lanes:
+    def _rounded(self, ideal: Lanes, limits: Limits) -> Lanes:
         largest = float(ml_dtypes.finfo(self.scale_format).max)
-        scale = clamp(ideal, self.min_scale, largest).to(FLOAT32)
+        scale = clamp(ideal, limits.min_scale, largest).to(FLOAT32)
         if self.scale_format == FLOAT32:
             return scale
         if self.scale_format in NARROW:
             return round_to(self.scale_format, scale)
         return _scale_codes(self.scale_format).round(scale, "nearest_even", None).level
 
-    def _power_of_two(self, half_range: Lanes, ideal: Lanes, tensor_scale: Lanes | None) -> Lanes:
+    def _power_of_two(
+        self, half_range: Lanes, ideal: Lanes, tensor_scale: Lanes | None, limits: Limits
+    ) -> Lanes:
         """The scale rules of the MX formats."""
-        top_exponent = math.frexp(reach(self.format))[1] - 1
-        target, factor = (
-            (ideal, 1.0) if self.scale_rule == "rceil" else (half_range, 2.0**-top_exponent)
-        )
+        is_direct = self.scale_rule == "rceil"
+        target, factor = (ideal, 1.0) if is_direct else (half_range, limits.unit_power)
         # Rounding by bits needs a normal number with room above it.
         lift = where(target < 1.0, constant(2.0**32, target.dtype), 2.0**-32)
         target *= lift
         if tensor_scale is not None:
             target /= tensor_scale.to(target.dtype)
         ulps_in_binade = 1 << np.finfo(target.dtype).nmant
-        precision = self.format.mantissa_bits if isinstance(self.format, Float) else top_exponent
-        carry = {"floor": 0, "even": ulps_in_binade >> max(precision, 0) + 1}
-        bits = target.bits + carry.get(self.scale_rule, ulps_in_binade - 1)
-        power = (bits & -ulps_in_binade).view(target.dtype)
-        return clamp(power * factor * (1.0 / lift), self.min_scale, 2.0**127).to(FLOAT32)
+        power = (target.bits + limits.carry & -ulps_in_binade).view(target.dtype)
+        return clamp(power * factor * (1.0 / lift), limits.min_scale, 2.0**127).to(FLOAT32)
 
-    def _zero_point(self, lo: Lanes, scale: Lanes) -> Lanes:
-        format = self.format
+    def _zero_point(self, lo: Lanes, scale: Lanes, limits: Limits, dtype: np.dtype) -> Lanes:
+        if self.mapping == "symmetric":
+            return (limits.origin if dtype == FLOAT32 else limits.lowest_zero).to(dtype)
         if self.mapping == "float":
-            zero = -(lo / scale) if format.min == 0 else format.min - lo / scale
-            return clamp(zero, -_FLOAT32_MAX, _FLOAT32_MAX)
-        if self.mapping == "affine" and isinstance(format, Int):
-            steps = rint(lo / scale).to(IntCodes(format).exact_dtype(lo.dtype))
-            return clamp(format.min - steps, format.min, format.max).to(zero_point_dtype(format))
-        return constant(middle(format), zero_point_dtype(format))
+            # An origin of 0 becomes -0, so that the result is `-(lo / scale)` even for zeros.
+            return clamp(-(0.0 - limits.origin) - lo / scale, -_FLOAT32_MAX, _FLOAT32_MAX)
+        exact = FLOAT64 if self.is_wide else lo.dtype
+        lowest, highest = (n.to(dtype).to(exact) for n in (limits.lowest_zero, limits.highest_zero))
+        return clamp(lowest - rint(lo / scale).to(exact), lowest, highest).to(dtype)
 
 
 def zero_point_dtype(format: Format) -> np.dtype:
@@ -151,16 +202,17 @@ def _scale_codes(scale_format: np.dtype) -> FloatCodes:
 
 @static
 class ChooseTensorScale(Step):
-    """Maps the tensor's largest magnitude to the largest code times the largest block scale."""
+    """Maps the tensor's largest magnitude to the largest code times the largest block scale.
 
-    divisor: float
-    smallest: float
+    The operands are that product, and the smallest result.
+    """
 
     def apply(self, site: Site, *statistics: Lanes) -> tuple[Lanes]:
         magnitude = to_float(statistics[0])
         if len(statistics) == 2:
             magnitude = maximum(magnitude, to_float(statistics[1]))
-        return (clamp(magnitude / self.divisor, self.smallest, _FLOAT32_MAX),)
+        divisor, smallest = (from_operand(operand, magnitude.dtype) for operand in site.operands)
+        return (clamp(magnitude / divisor, smallest, _FLOAT32_MAX),)
 
 
 @static

@@ -16,6 +16,8 @@ class Site(NamedTuple):
     params: tuple[Any, ...]
     #: Each element's position in C order, as uint64. It means something if the step is `indexed`.
     position: Lanes
+    #: The job's `operands`: ints as int64 scalars, and arrays as whole `Buffer`s.
+    operands: tuple[Any, ...] = ()
 
 
 class Total(NamedTuple):

@@ -7,7 +7,8 @@ and a Python `if` on a `Static` argument costs nothing at run time.
 """
 
 from nbquant._lanes.emitter import Emitter, current_emitter, register_emitter
-from nbquant._lanes.memory import Buffer, lookup, scratch
+from nbquant._lanes.memory import Buffer, scratch
+from nbquant._lanes.tables import Table
 from nbquant._lanes.tracing import Static, StaticType, element_type, static, traced
 from nbquant._lanes.values import (
     Lanes,
@@ -34,6 +35,7 @@ __all__ = [
     "Lanes",
     "Static",
     "StaticType",
+    "Table",
     "ceil",
     "clamp",
     "concatenate",
@@ -46,7 +48,6 @@ __all__ = [
     "iota",
     "isfinite",
     "isnan",
-    "lookup",
     "maximum",
     "minimum",
     "register_emitter",

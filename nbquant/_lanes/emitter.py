@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-I32 = ir.IntType(32)
+from nbquant._lanes.intrinsics import I32, VOID, mangled, portable_signature
 
 
 class Emitter:
@@ -19,17 +19,30 @@ class Emitter:
     small_floats: Collection[str] = ()
     #: Whether a float quotient is one instruction.
     has_divider = True
-    #: The number of 32-bit lanes that `permute` rearranges in one instruction.
-    permute_width = 0
 
     def __init__(self, builder: Any, context: Any = None) -> None:
         self.builder = builder
         self.context = context
 
     def call(self, name: str, result: Any, *operands: Any) -> Any:
+        """Raises TypeError for an intrinsic that LLVM would abort on."""
         signature = ir.FunctionType(result, [operand.type for operand in operands])
+        if name.startswith("llvm."):
+            subject = operands[0].type if result == VOID and operands else result
+            expected = portable_signature(name, subject) or self.own_signature(name, signature)
+            if expected is None:
+                raise TypeError(f"this target has no intrinsic {name}")
+            if signature != expected:
+                raise TypeError(f"{name} must be called as {expected}, not as {signature}")
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.builder.call(function, operands)
+
+    def own_signature(self, name: str, called_as: Any) -> Any:
+        """That of an intrinsic that only some targets have, or None if this one lacks it.
+
+        Any call will do where the IR is thrown away, or goes to a compiler that reports its errors.
+        """
+        return called_as
 
     def math(self, name: str, *operands: Any) -> Any:
         """`rint`, `floor`, `ceil`, `trunc`, `fabs` or `fma`."""
@@ -50,6 +63,9 @@ class Emitter:
 
     def widen_half(self, bits: Any) -> Any:
         """The float32 of a float16's bits."""
+        if not self.converts_half:
+            # LLVM would call a library that is not there.
+            raise TypeError("this target has no instructions for float16")
         half = self.builder.bitcast(bits, _like(bits, ir.HalfType()))
         return self.builder.fpext(half, _like(bits, ir.FloatType()))
 
@@ -63,10 +79,13 @@ class Emitter:
         half = self.builder.fptrunc(x, _like(x, ir.HalfType()))
         return self.builder.bitcast(half, _like(x, ir.IntType(16)))
 
+    def table_lanes(self, width: int) -> int:
+        """The most entries that `permute` takes for that many indices: 0, or a power of two."""
+        return 0
+
     def permute(self, table: Any, index: Any) -> Any:
-        """Lane `i` of the result is `table[index[i]]`."""
-        pick = self.builder.extract_element
-        return self.vector([pick(table, pick(index, I32(i))) for i in range(index.type.count)])
+        """Lane `i` is `table[index[i] % len(table)]`. They are int32, of a power-of-2 length."""
+        raise NotImplementedError
 
     def vector(self, scalars: Sequence[Any]) -> Any:
         result = ir.VectorType(scalars[0].type, len(scalars))(ir.Undefined)
@@ -79,15 +98,24 @@ class Emitter:
         if mask is None:
             return self.builder.load(pointer, align=1)
         result = pointer.type.pointee
+        if not isinstance(result, ir.VectorType):
+            single = self.load(self._as_vector(pointer), self.vector([mask]))
+            return self.builder.extract_element(single, I32(0))
         name = f"llvm.masked.load.{mangled(result)}.p0"
         return self.call(name, result, pointer, I32(1), mask, result(None))
 
     def store(self, pointer: Any, value: Any, mask: Any = None) -> None:
         if mask is None:
             self.builder.store(value, pointer, align=1)
+        elif not isinstance(value.type, ir.VectorType):
+            self.store(self._as_vector(pointer), self.vector([value]), self.vector([mask]))
         else:
             name = f"llvm.masked.store.{mangled(value.type)}.p0"
-            self.call(name, ir.VoidType(), value, pointer, I32(1), mask)
+            self.call(name, VOID, value, pointer, I32(1), mask)
+
+    def _as_vector(self, pointer: Any) -> Any:
+        """Only vectors can be masked, so a masked scalar is a vector of one lane."""
+        return self.builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, 1).as_pointer())
 
     def check_bounds(self, index: Any, count: Any, length: Any) -> None:
         """Called before `count` elements are touched at `index`. All three are int64."""
@@ -97,13 +125,6 @@ def _like(value: Any, element: Any) -> Any:
     """The type with as many lanes of `element` as `value` has."""
     is_vector = isinstance(value.type, ir.VectorType)
     return ir.VectorType(element, value.type.count) if is_vector else element
-
-
-def mangled(llvm_type: Any) -> str:
-    """The suffix that names one overload of an LLVM intrinsic."""
-    if isinstance(llvm_type, ir.VectorType):
-        return f"v{llvm_type.count}{llvm_type.element.intrinsic_name}"
-    return str(llvm_type.intrinsic_name)
 
 
 _BY_ARCHITECTURE: dict[str, type[Emitter]] = {}

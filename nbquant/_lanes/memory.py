@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba.core import cgutils
 
 from nbquant._dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, unsigned
 from nbquant._lanes.emitter import current_emitter
 from nbquant._lanes.halves import NARROW, WIDEN
-from nbquant._lanes.values import Lanes, concatenate, constant, iota, llvm_type, where
+from nbquant._lanes.values import Lanes, constant, iota, llvm_type
 
 
 def _int64(number: Lanes | int) -> Lanes:
@@ -71,32 +68,3 @@ def scratch(dtype: np.dtype, length: int) -> Buffer:
     memory = cgutils.alloca_once(builder, llvm_type(UINT8), size=length * dtype.itemsize)
     memory.align = 64
     return Buffer(memory, dtype, _int64(length))
-
-
-def lookup(table: Sequence[float], index: Lanes, dtype: np.dtype) -> Lanes:
-    """`table[index]` for each lane of `index`, an int32 within the table."""
-    width = index.width
-    if len(table) == 1:
-        return constant(table[0], dtype)
-    if len(table) == 2:
-        return where(index == 0, constant(table[0], dtype), table[1])
-    if width == current_emitter().permute_width and dtype.itemsize == 4 and len(table) <= 4 * width:
-        padded = [*table, *[0] * width]
-        result = constant(padded[:width], dtype).take(index)
-        for start in range(width, len(table), width):
-            part = constant(padded[start : start + width], dtype).take(index)
-            result = where(index >= start, part, result)
-        return result
-    if width > 1:
-        half = width // 2
-        return concatenate(lookup(table, index[:half], dtype), lookup(table, index[half:], dtype))
-    return _constant_buffer(np.array(table, dtype)).load(index)
-
-
-def _constant_buffer(table: np.ndarray) -> Buffer:
-    module = current_emitter().builder.module
-    name = f"table_{table.dtype}_{hashlib.sha256(table.tobytes()).hexdigest()[:16]}"
-    if name not in module.globals:
-        items = [constant(item, table.dtype).value for item in table.tolist()]
-        cgutils.global_constant(module, name, ir.Constant.literal_array(items))
-    return Buffer(module.globals[name], table.dtype, _int64(table.size))

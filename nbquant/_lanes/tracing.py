@@ -20,10 +20,15 @@ from nbquant._lanes.memory import Buffer
 from nbquant._lanes.values import Lanes, constant, llvm_type
 
 _T = TypeVar("_T")
+_INSTANCES: dict[tuple[type, str], Any] = {}
 
 
 class _Interned(type):
-    __call__ = functools.lru_cache(maxsize=None, typed=True)(type.__call__)
+    @functools.lru_cache(maxsize=None, typed=True)  # noqa: B019
+    def __call__(cls, *arguments: Any, **options: Any) -> Any:
+        # Calls that spell out defaults, or come from two threads, must get one instance too.
+        instance = super().__call__(*arguments, **options)
+        return _INSTANCES.setdefault((cls, repr(instance)), instance)
 
 
 class Static(metaclass=_Interned):
@@ -31,9 +36,14 @@ class Static(metaclass=_Interned):
 
     Subclasses are decorated with `static`. Instances are interned, so that finding their kernel is
     cheap, and their `repr` names it in the disk cache, so it must show everything that they hold.
+    Neither they nor their kernels are ever freed, so a number that users can vary is no field.
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles and copies give the interned instance."""
+        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     # Generating these three for each dataclass would be a large part of the time to import.
     def __repr__(self) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 from llvmlite import ir
 
 from nbquant._dtypes import BOOL, INT32, unsigned
-from nbquant._lanes.emitter import I32, current_emitter
+from nbquant._lanes.emitter import current_emitter
+from nbquant._lanes.intrinsics import I32
 
 Operand: TypeAlias = "Lanes | float"
 
@@ -116,10 +117,6 @@ class Lanes:
             return Lanes(builder.extract_element(self.value, I32(picks[0])), self.dtype)
         order = constant(picks, INT32).value
         return Lanes(builder.shuffle_vector(self.value, self.value, order), self.dtype)
-
-    def take(self, index: Lanes) -> Lanes:
-        """The lanes at the positions in `index`, an int32 vector of the same width."""
-        return Lanes(current_emitter().permute(self.value, index.value), self.dtype)
 
     def broadcast(self, width: int) -> Lanes:
         if self.width == width:

@@ -6,13 +6,15 @@ Codes are computed with the scale before it is rounded to float16, as ggml does.
 import math
 from collections.abc import Callable
 
-from nbquant._arithmetic.codes import CodebookCodes
+import numpy as np
+
+from nbquant._arithmetic.codebooks import CodebookCodes
 from nbquant._arithmetic.rounding import ROUNDINGS
 from nbquant._arithmetic.statistics import LargestMagnitude, to_float
 from nbquant._arithmetic.step import Site, Step, Total
 from nbquant._dtypes import FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, UINT32
 from nbquant._formats import Codebook
-from nbquant._lanes import Buffer, Lanes, clamp, constant, isfinite, lookup, maximum, static, where
+from nbquant._lanes import Buffer, Lanes, Table, clamp, constant, isfinite, maximum, static, where
 from nbquant._lanes.halves import round_to
 from nbquant._layouts.bits import load_bits, store_bits
 from nbquant._layouts.layout import Choice, Layout
@@ -136,7 +138,7 @@ class Mxfp4(_Nibbles):
         return Choice((exponent,), (inverse,), isfinite(to_float(magnitude)))
 
     def code(self, x: Lanes, inverse: Lanes) -> Lanes:
-        code = CodebookCodes(_E2M1).round(abs(x) * inverse, "nearest_even", None).code
+        code = CodebookCodes(_E2M1.bits, _E2M1).round(abs(x) * inverse, "nearest_even", None).code
         return where((x < 0) & (code != 0), code + 8, code)
 
     def value(self, code: Lanes, exponent: Lanes) -> Lanes:
@@ -145,7 +147,7 @@ class Mxfp4(_Nibbles):
         exponent = exponent.to(INT32)
         subnormal = where(exponent == 0, constant(1 << 21, INT32), 1 << 22)
         half_scale = where(exponent < 2, subnormal, exponent - 1 << 23).view(FLOAT32)
-        return lookup(doubled, code.to(INT32), FLOAT32) * half_scale
+        return Table(np.array(doubled, FLOAT32))[code.to(INT32)] * half_scale
 
 
 def _floor_of_rounded_log2(bits: Lanes) -> Lanes:

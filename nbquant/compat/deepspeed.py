@@ -48,9 +48,9 @@ def ds_quantize(
         device, dtype = source.device, source.compute_dtype
         statistic = Extremes(dtype) if asymmetric else LargestMagnitude(dtype)
         per_group = tuple(device.empty((groups,), dtype) for _ in statistic.totals)
-        job = Job(_Round(format, stochastic), (source.array,), (y,), per_group, (None, key))
+        job = Job(_Round(format, stochastic), (source.array,), (y,), per_group, (key,))
         grid = grid_of((groups, size // groups), Granularity(axis=0), None, stochastic)
-        device.run_dynamic(statistic, _Choose(format), job, grid)
+        device.run_dynamic(statistic, Job(_Choose(format), (), per_group), job, grid)
     return source.deliver(y, x)
 
 
@@ -81,7 +81,7 @@ class _Round(Step):
         def rounded(steps: Lanes, nearest: str) -> Lanes:
             noise = uniform_noise(site.params[-1], site.position, x.dtype)
             rounding = "stochastic" if self.stochastic else nearest
-            return IntCodes(self.format).round(steps, rounding, noise).level.to(x.dtype)
+            return IntCodes.of(self.format).round(steps, rounding, noise).level.to(x.dtype)
 
         if self.format.signed:
             per_unit = site.params[0]

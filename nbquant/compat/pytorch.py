@@ -107,14 +107,15 @@ class _FakeQuantize(RuleStep):
     product: np.dtype
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
-        (scale, zero), format, product = site.params[:2], self.rule.format, self.product
-        assert isinstance(format, Int)
+        (scale, zero), product = site.params[:2], self.product
+        codes = self.method.outline.codes(site.operands, True)
+        assert isinstance(codes, IntCodes)
         reciprocal = (1.0 / scale).to(x.dtype)
         if zero is None or zero.dtype.kind != "f":
             steps, offset = x * reciprocal, zero
         else:
             steps, offset, product = fma(x, reciprocal, zero.to(x.dtype)).to(FLOAT32), None, FLOAT64
-        level = IntCodes(format).round(steps, "nearest_even", None, offset).level
+        level = codes.round(steps, "nearest_even", None, offset).level
         level = level.to(np.promote_types(level.dtype, product))
         centered = level if zero is None else level - zero.to(level.dtype)
         y = centered.to(product) * scale.to(product)
@@ -123,7 +124,7 @@ class _FakeQuantize(RuleStep):
 
 def _fake_quantize(source: Source, qp: QParams, product: np.dtype) -> Any:
     y = source.result(source.array.dtype)
-    _run(_FakeQuantize(qp._rule, product), source, qp, (y,))
+    _run(_FakeQuantize(qp._rule.method, product), source, qp, (y,))
     return source.deliver(y)
 
 

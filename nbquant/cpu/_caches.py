@@ -10,13 +10,12 @@ import numpy as np
 from llvmlite import ir
 
 from nbquant._lanes import Buffer, Lanes, Static, current_emitter, scratch, static, traced
-from nbquant.cpu._target import CACHE_LINE, CPU_NAME, CpuEmitter, prefetch_line
+from nbquant.cpu._emitter import CpuEmitter, prefetch_line
+from nbquant.cpu._target import CACHE_LINE, TARGET
 
 #: An output this large would only flush the caches, so it is written around them. That also saves
 #: reading each line before it is overwritten.
 _STREAMED_BYTES = 48 << 20
-#: Skylake's servers take longer to write around their caches than through them.
-_STREAMS = CPU_NAME not in ("skylake-avx512", "cascadelake", "cooperlake")
 #: A smaller array is not worth the time that aligning it takes.
 _ALIGNED_BYTES = 16 << 10
 
@@ -30,7 +29,8 @@ _CACHED, _STREAMING = Stores(False), Stores(True)
 
 
 def stores_for(outputs: tuple[np.ndarray, ...]) -> Stores:
-    return _STREAMING if _STREAMS and outputs and outputs[0].nbytes >= _STREAMED_BYTES else _CACHED
+    is_huge = outputs and outputs[0].nbytes >= _STREAMED_BYTES
+    return _STREAMING if is_huge and TARGET.streams else _CACHED
 
 
 @contextmanager

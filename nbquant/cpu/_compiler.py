@@ -30,7 +30,7 @@ from nbquant import _disk_cache
 from nbquant._float_mode import with_subnormals
 from nbquant._lanes import Static, StaticType, current_emitter, element_type, traced
 from nbquant._lanes.tracing import make_array
-from nbquant.cpu._target import FEATURES
+from nbquant.cpu._target import TARGET
 
 Kernel: TypeAlias = Callable[..., None]
 #: A kernel's address, then its arrays and ints. Each fills one slot of a frame.
@@ -186,7 +186,7 @@ class DiskCache(NullCache):
     """Numba's cache interface, for one function with one signature."""
 
     def __init__(self, name: str) -> None:
-        settings = (config.BOUNDSCHECK, int(config.OPT), config.CPU_NAME, sorted(FEATURES))
+        settings = (config.BOUNDSCHECK, int(config.OPT), config.CPU_NAME, TARGET.features)
         self._key = f"{name} {settings} {cpu_target.target_context.codegen().magic_tuple()}"
         #: A name for the function. Numba's own can clash between code from different processes.
         self.symbol = f"kernel_{hashlib.sha256(self._key.encode()).hexdigest()[:24]}"

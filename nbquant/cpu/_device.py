@@ -59,16 +59,14 @@ class CpuDevice(Device):
             return super().reduce(job, grid, finish)
         launch(layout.tasks, grid.size, *_reducing_stages(job, grid, layout, finish))
 
-    def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
+    def run_dynamic(self, statistic: Step, choose: Job, job: Job, grid: Grid) -> None:
         layout = plan(grid, 1, whole_blocks=True) if grid.size else None
         if layout is None or layout.share.span > _LARGEST_FUSED_SPAN or plan(grid, 1).repeats > 1:
             return super().run_dynamic(statistic, choose, job, grid)
-        chosen = tuple(array for array in job.per_block if array is not None)
-        finish = Job(choose, (), chosen, uniform=job.uniform[:1])
         launch(
             layout.tasks,
             grid.size,
-            *_reducing_stages(Job(statistic, job.inputs), grid, layout, finish),
+            *_reducing_stages(Job(statistic, job.inputs), grid, layout, choose),
             # While this stage computes, the next task's input comes in.
             _stage(job, layout, lookahead=layout.share.span),
         )
@@ -118,10 +116,10 @@ def _stage(
     job: Job, layout: Plan, totals: tuple[np.ndarray, ...] = (), lookahead: int | None = None
 ) -> Stage:
     """Like `_bind`, but reuses all that does not depend on the job's arrays."""
-    step, inputs, outputs, per_block, uniform = job
-    operands = inputs + outputs + per_block + uniform + totals
+    step, inputs, outputs, per_block, uniform, whole = job
+    operands = inputs + outputs + per_block + uniform + whole + totals
     kinds = [getattr(operand, "dtype", operand is None) for operand in operands]
-    key = (step, lookahead, len(inputs), len(outputs), len(per_block), *kinds)
+    key = (step, lookahead, len(inputs), len(outputs), len(per_block), len(uniform), *kinds)
     present = [operand for operand in operands if operand is not None]
     start = layout.bound.get(key)
     if start is None:

@@ -19,7 +19,7 @@ from numba.extending import NativeValue, intrinsic, models, register_model, unbo
 
 from nbquant.cpu._compiler import SLOT_WORDS, WORD, DiskCache, Stage, compile_once
 from nbquant.cpu._contention import Contention
-from nbquant.cpu._target import ieee_mode
+from nbquant.cpu._emitter import ieee_mode
 
 #: With fewer values than this to visit, waking the threads costs more than they save.
 PARALLEL_WORK = 1 << 16

@@ -60,6 +60,7 @@ def along_blocks(
     outputs: Any,
     per_block: Any,
     uniform: Any,
+    operands: Any,
     totals: Any,
 ) -> None:
     """For blocks that are long within a row: all the lanes of a vector share their params."""
@@ -69,7 +70,7 @@ def along_blocks(
         _reset(step, access[0], totals, total, min(last - total, WIDTH))
     columns, length, _, index_stride = axes[-1]
     memory = (inputs, outputs, totals, access)
-    shared, staged, width = _load_params(uniform, 0), staging(step), _width_along(step)
+    shared, staged, width = (_load_params(uniform, 0), operands), staging(step), _width_along(step)
     blocks_run_on, batch = len(axes) == 2 and axes[0][1] == 1, 0
     row, column = divmod(at, columns)
     block, index = locate_row(axes, row)
@@ -122,6 +123,7 @@ def across_blocks(
     outputs: Any,
     per_block: Any,
     uniform: Any,
+    operands: Any,
     totals: Any,
     short: Any,
 ) -> None:
@@ -132,7 +134,7 @@ def across_blocks(
         _reset(step, access[0], totals, total, min(last - total, WIDTH))
     columns, _, _, index_stride = axes[-1]
     memory = (inputs, outputs, totals, access)
-    shared, length = _load_params(uniform, 0), _length_of(short)
+    shared, length = (_load_params(uniform, 0), operands), _length_of(short)
     # A block that two tasks share goes to the second.
     at -= at % columns % length
     if stop < share[0]:
@@ -207,14 +209,14 @@ def _more_rows(short: Short, axes: Any, row: Lanes, column: Lanes, whole_rows: L
 def _visit(step: Step, memory: Any, place: Any, at: Lanes, count: Any, width: int = WIDTH) -> Any:
     """Applies the step to one vector, or to its first `count` lanes, and returns the terms."""
     inputs, outputs, totals, (manner, lookahead) = memory
-    params, shared, origin, index_stride, block = place
+    params, (uniform, operands), origin, index_stride, block = place
     first, stride = (n.to(manner.positions) for n in (origin + at * index_stride, index_stride))
     index = (first + iota(width, manner.positions) * stride).to(UINT64)
     if lookahead is not None:
         prefetch.py_func(inputs[0], at + lookahead)
     with in_sequence():
         values = [buffer.load(at, width, count) for buffer in inputs]
-    results = step.apply(Site((*params, *shared), index), *values)
+    results = step.apply(Site((*params, *uniform), index, operands), *values)
     if isinstance(step, Tally):
         counts = totals[0].view(INT64, block[0] * step.bins)
         for bin, weight in results:

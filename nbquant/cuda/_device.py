@@ -92,11 +92,11 @@ class CudaDevice(Device):
         self._launch(launch, job, Job(_Keep(), (), partial))
         self.reduce(Job(merge, partial), grid_of(shape, _COLUMNS), finish)
 
-    def run_dynamic(self, statistic: Step, choose: Step, job: Job, grid: Grid) -> None:
+    def run_dynamic(self, statistic: Step, choose: Job, job: Job, grid: Grid) -> None:
         if grid.size:
-            launch = _launches.dynamic(statistic, choose, grid, placements(job))
+            launch = _launches.dynamic(statistic, grid, placements(job))
             if launch.shared_bytes <= min(self.gpu.shared_bytes, _MOST_HELD_BYTES):
-                return self._launch(launch, job)
+                return self._launch(launch, choose._replace(outputs=()), job)
         return super().run_dynamic(statistic, choose, job, grid)
 
     def transcode(

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nbquant._lanes import Emitter, register_emitter
-from nbquant._lanes.emitter import I32
+from nbquant._lanes.intrinsics import I32
 
 #: The widest load or store.
 VECTOR_BYTES = 16

@@ -81,13 +81,13 @@ def reduction(step: Step, grid: Grid, placed: Placements, inputs: int) -> tuple[
 
 
 @_remembered
-def dynamic(statistic: Step, choose: Step, grid: Grid, placed: Placements) -> Launch:
-    """Takes the job. It may need more shared memory than there is."""
+def dynamic(statistic: Step, grid: Grid, placed: Placements) -> Launch:
+    """Takes the choosing job, then the main one. It may need more shared memory than there is."""
     shares, (_, itemsize) = plan(grid, _split(placed, 1)), placed[0]
     windows_each = -(-shares.windows >> shares.seating.size_bits)
     held_bytes = windows_each * THREADS * shares.vectors.width * itemsize
     shared_bytes = exchange_bytes(statistic, shares.vectors.blocks) + held_bytes
-    operands = (shares, statistic, choose)
+    operands = (shares, statistic)
     return Launch(_sweep.dynamic, shares.ctas, shared_bytes, operands, index_dtype(grid))
 
 

@@ -33,14 +33,15 @@ def sweep(plan: Plan, job: Job, finish: Job | None = None) -> None:
     params = (*member.load_params(job.per_block), *_load_uniform(job))
     partial = Totals(job.step, blocks)
     for visit, values in _values(plan, member, job.inputs):
-        results = job.step.apply(Site(params, visit.position), *values)
+        results = job.step.apply(Site(params, visit.position, job.operands), *values)
         with when(visit.exists):
             _write(plan, job, visit, results)
             partial.add(results[len(job.outputs) :])
     if finish is not None:
         totals, at = partial.combined(member), member.piece * plan.teams * blocks + member.block
         with when(member.leads):
-            results = finish.step.apply(Site(_load_uniform(finish), at.to(UINT64)), *totals)
+            site = Site(_load_uniform(finish), at.to(UINT64), finish.operands)
+            results = finish.step.apply(site, *totals)
             for output, result in zip(finish.outputs, results, strict=True):
                 store(output, at, result.broadcast(blocks), False)
 
@@ -78,7 +79,7 @@ def spread(plan: Plan, axes: tuple[BlockAxis, ...], straddles: bool, job: Job) -
     for visit, (position, params, inputs) in Member(plan).visits(read):
         params = [p and _joined([load(lane, 0) for lane in p]) for p in params]
         values = [load(registers, 0, visit.width) for registers in inputs]
-        results = job.step.apply(Site((*params, *uniform), position), *values)
+        results = job.step.apply(Site((*params, *uniform), position, job.operands), *values)
         with when(visit.exists):
             _write(plan, job, visit, results)
 
@@ -89,7 +90,7 @@ def _joined(lanes: list[Lanes]) -> Lanes:
 
 
 @thrifty
-def dynamic(plan: Plan, statistic: Step, choose: Step, job: Job) -> None:
+def dynamic(plan: Plan, statistic: Step, choose: Job, job: Job) -> None:
     """`Device.run_dynamic` for blocks of one piece, which wait in shared memory for their scale."""
     member, blocks, uniform = Member(plan, whole=True), plan.vectors.blocks, _load_uniform(job)
     (source,) = job.inputs
@@ -106,8 +107,8 @@ def dynamic(plan: Plan, statistic: Step, choose: Step, job: Job) -> None:
                 move(registers, 0, held, slot(visit.number), visit.width, True)
             partial.add(statistic.apply(Site((), visit.position), load(registers, 0, visit.width)))
 
-    site = Site(uniform[:1], member.block.to(UINT64))
-    chosen = iter(choose.apply(site, *partial.combined(member)))
+    site = Site(_load_uniform(choose), member.block.to(UINT64), choose.operands)
+    chosen = iter(choose.step.apply(site, *partial.combined(member)))
     params = tuple(None if a is None else next(chosen).to(a.dtype) for a in job.per_block)
     with when(member.leads):
         for array, param in zip(job.per_block, params, strict=True):
@@ -120,7 +121,7 @@ def dynamic(plan: Plan, statistic: Step, choose: Step, job: Job) -> None:
         x = Variable(constant([0] * visit.width, COMPUTE_DTYPE[source.dtype]))
         with when(visit.exists):
             x.set(load(buffer, at, visit.width))
-        results = job.step.apply(Site((*params, *uniform), visit.position), x.get())
+        results = job.step.apply(Site((*params, *uniform), visit.position, job.operands), x.get())
         with when(visit.exists):
             _write(plan, job, visit, results)
 
@@ -164,7 +165,8 @@ def _entries(plan: Plan, job: Job, member: Member) -> Iterator[tuple[int, Lanes,
     """Loops over the lane, the bin and the weight of all that the thread has to count."""
     params = (*member.load_params(job.per_block), *_load_uniform(job))
     for visit, values in _values(plan, member, job.inputs):
-        pairs, width = job.step.apply(Site(params, visit.position), *values), visit.width
+        site, width = Site(params, visit.position, job.operands), visit.width
+        pairs = job.step.apply(site, *values)
         with when(visit.exists):
             for (bin, weight), lane in itertools.product(pairs, range(width)):
                 yield lane, bin.broadcast(width)[lane], weight.broadcast(width)[lane]

@@ -11,7 +11,7 @@ from numba.core import cgutils
 
 from nbquant._dtypes import INT32, UINT8, UINT32, UINT64, unsigned
 from nbquant._lanes import Buffer, Lanes, current_emitter
-from nbquant._lanes.emitter import I32
+from nbquant._lanes.intrinsics import I32
 from nbquant._lanes.values import llvm_type
 from nbquant.cuda._emitter import VECTOR_BYTES, GpuEmitter
 

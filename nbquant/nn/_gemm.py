@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbquant._blocks import Shape
-from nbquant._dtypes import INT32
+from nbquant._dtypes import INT8, INT32
 from nbquant._lanes import Buffer, Lanes, scratch, traced
 from nbquant.cpu._caches import aligned_empty
 from nbquant.cpu._compiler import Flat, bind, never_inline, subroutine
@@ -59,6 +59,11 @@ class Panels:
         lanes = lanes.reshape(groups * self.per_group, width, self.steps)
         self.data = aligned_empty((padded.size,), stored, smallest=0)
         np.copyto(self._lanes(), lanes.transpose(0, 2, 1))
+
+    @property
+    def takes_signed_bytes(self) -> bool:
+        """Whether the activations are multiplied as int8. Otherwise they are unsigned."""
+        return not self.depthwise and self.patch_dtype == INT8
 
     def _lanes(self) -> np.ndarray:
         lanes = self.data.view(f"i{self.tile.depth * self.data.itemsize}")

@@ -1,6 +1,7 @@
 """Quantized weights and a bias, ready to multiply activations.
 
-Kernels multiply raw codes, unsigned `x` by signed `w`, and zero points are corrected for after:
+Kernels multiply raw codes, moved into the range of their instruction's operands, and zero points
+are corrected for after:
 
     sum (x - zx)(w - zw)  =  sum x w  -  zw * sum x  -  zx * sum (w - zw)
 
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbquant import _checks
-from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, INT8, INT32, INT64, INTEGERS, UINT8
+from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, INT8, INT16, INT32, INT64, INTEGERS, UINT8
 from nbquant._qparams import Quantized
 from nbquant.nn import _operands
 from nbquant.nn._gemm import Panels
@@ -26,7 +27,6 @@ from nbquant.nn._output import (
     per_channel,
     plain_sums,
 )
-from nbquant.nn._tiles import INT16
 from nbquant.nn._window import Window
 
 
@@ -72,6 +72,14 @@ class Product:
         self._magnitudes = np.abs(centered).sum(1, INT64)
         self._latest: tuple[Any, Any] = (None, None)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A stage suits only the machine that made it."""
+        vars(self).update(state, _latest=(None, None))
+
+    def _lift(self, x: Affine) -> int:
+        """What the kernel adds to each code of `x`, by flipping its top bit."""
+        return x.lift - 128 if self._panels.takes_signed_bytes else x.lift
+
     def stage(self, x: Affine, goal: Goal) -> OutputStage:
         """The output stage. The latest is kept, since a layer's qparams seldom change."""
         key, stage = self._latest
@@ -87,7 +95,7 @@ class Product:
                 f"the sums of output channel {bound.argmax()} could reach {bound.max()}, more than "
                 f"int32 holds: split the reduction of {self._panels.shape[-1]} products"
             )
-        offset = -(x.zero + x.lift) * self._totals
+        offset = -(x.zero + self._lift(x)) * self._totals
         if goal.bare:
             return plain_sums(offset)
         sums = Sums(offset, bound, x.scale, self._scale)
@@ -97,7 +105,8 @@ class Product:
         self, stage: OutputStage, x: Affine, codes: np.ndarray, out: np.ndarray, window: Window
     ) -> None:
         """`codes` and `out` are dense, with the channels of a pixel together."""
-        image = (codes.view(UINT8), x.lift, x.zero + x.lift)
+        lift = self._lift(x)
+        image = (codes.view(UINT8), abs(lift), x.zero + lift)
         out = out.view(UINT8) if out.itemsize == 1 else out
         self._panels.multiply(image, window, self._zero, stage, out)
 

@@ -48,8 +48,9 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         format = scheme._rule.format
         self._codes = format.min, format.max
         self._middle = middle(format)
-        self._zero_dtype = getattr(torch, zero_point_dtype(format).name)
-        self._scale_limits = scheme._choose.min_scale, scheme._largest_scale
+        whole = not (symmetric and self._middle % 1)
+        self._zero_dtype = getattr(torch, zero_point_dtype(format).name if whole else "float32")
+        self._scale_limits = scheme._smallest_scale, scheme._largest_scale
         self._powers_of_two = scheme._scale_dtype == E8M0
         exact = self._powers_of_two or scheme._scale_dtype == FLOAT32
         self._to_scale_format = None if exact else QParams(scheme.scale_format, 1.0)

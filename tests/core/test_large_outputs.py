@@ -10,7 +10,7 @@ ROWS, COLUMNS = 3200, 4001
 
 @pytest.fixture(autouse=True)
 def _even_where_it_is_slower(monkeypatch):
-    monkeypatch.setattr("nbquant.cpu._caches._STREAMS", True)
+    monkeypatch.setattr("nbquant.cpu._target.TARGET.streams", True)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from nbquant.cpu._target import TARGET
 from nbquant.nn import _gemm, _images, _tiles
 
 
@@ -9,7 +10,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=_tiles.PATHS, ids=lambda path: path.name)
+@pytest.fixture(params=TARGET.dot_products, ids=lambda path: path.name)
 def every_path(request, monkeypatch):
     """Each instruction set that this CPU has."""
     monkeypatch.setattr(_tiles, "fastest_path", lambda: request.param)

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import nbquant as nq
 from nbquant import nn
+from nbquant.cpu._target import TARGET
 from nbquant.nn import _tiles
 from tests.nn import oracle
 from tests.nn.oracle import centered, random_quantized
@@ -177,7 +178,7 @@ def test_a_layer_owns_its_weights_and_a_pickle_packs_them_again(rng, monkeypatch
     w.codes[...] = 0
     assert_array_equal(layer.accumulate(x), expected)
     stored = pickle.dumps(layer)
-    monkeypatch.setattr(_tiles, "fastest_path", lambda: _tiles.PATHS[-1])
+    monkeypatch.setattr(_tiles, "fastest_path", lambda: TARGET.dot_products[-1])
     assert_array_equal(pickle.loads(stored).accumulate(x), expected)
 
 
