@@ -19,14 +19,12 @@ from dask.array.utils import meta_from_array
 import nbquant
 from nbquant import _checks
 from nbquant._apply import key_for, raw_bits
-from nbquant._arithmetic.elementwise import FakeQuantize, GradientMask, Quantize, RuleStep
+from nbquant._arithmetic.elementwise import FakeQuantize, GradientMask, Quantize, RuleStep, Shifted
 from nbquant._arithmetic.equation import Method
-from nbquant._arithmetic.step import Site, Step
 from nbquant._arrays import Source, take_typed
 from nbquant._blocks import Granularity, Shape, grid_of
 from nbquant._device import Device, Job
-from nbquant._dtypes import BOOL, COMPUTE_DTYPE, UINT64
-from nbquant._lanes import Lanes, static
+from nbquant._dtypes import BOOL, COMPUTE_DTYPE
 from nbquant._observer_state import State
 from nbquant._observers import MinMaxObserver, Observer
 from nbquant._qparams import QParams, Scales
@@ -161,22 +159,6 @@ def _qparams_at(qp: QParams, place: Place) -> QParams:
     return QParams._trusted(qp._rule, qp._granularity, qp._scale_format, HOST, scales)
 
 
-@static
-class _Shifted(Step):
-    """Runs `step` on a chunk. The last param is the position of the chunk's first element."""
-
-    step: RuleStep
-
-    @property
-    def indexed(self) -> bool:
-        return True
-
-    def apply(self, site: Site, x: Lanes) -> tuple[Lanes, ...]:
-        *params, origin = site.params
-        position = site.position + origin.to(UINT64)
-        return self.step.apply(Site(tuple(params), position, site.operands), x)
-
-
 def _map_step(
     make_step: MakeStep, dtype: np.dtype, x: Any, qp: QParams, seed: int | None, out: Any
 ) -> Any:
@@ -204,7 +186,7 @@ def _run_step(
     job = Job(step, (source.array,), (output,), (scale, zero), uniform, operands)
     if step.indexed:
         origin = sum(start * math.prod(whole[i + 1 :]) for i, (start, _) in enumerate(place))
-        job = job._replace(step=_Shifted(step), uniform=(*job.uniform, origin))
+        job = job._replace(step=Shifted(step), uniform=(*job.uniform, origin))
     source.device.run(job, grid)
     return source.deliver(result)
 

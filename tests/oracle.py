@@ -260,5 +260,29 @@ def qparams_for_range(lo, hi, scheme):
     return stored(np.maximum(-lo, hi) / reach), np.full(lo.shape, middle)
 
 
+def _power_of_two(magnitude, scheme):
+    format = scheme.format
+    reach = (format.max - format.min) / 2
+    top, exponent = math.floor(math.log2(reach)), np.log2(magnitude.astype(np.float64))
+    if scheme.scale_rule == "rceil":
+        return 2 ** np.ceil(np.log2((magnitude / reach).astype(np.float64)))
+    if scheme.scale_rule == "even":
+        last_place = 2 ** (np.floor(exponent) - getattr(format, "mantissa_bits", top))
+        exponent = np.log2(magnitude + last_place / 2)
+    return 2 ** ((np.ceil if scheme.scale_rule == "ceil" else np.floor)(exponent) - top)
+
+
+def _two_levels(magnitude, scheme):
+    reach, largest = scheme.format.max, float(ml_dtypes.finfo(scheme.scale_format).max)
+    tensor_scale = magnitude.max() / (reach * largest)
+    stored = np.clip(magnitude / reach / tensor_scale, scheme.min_scale, largest)
+    return tensor_scale * stored.astype(scheme.scale_format).astype(np.float32)
+
+
 def choose(x, scheme):
-    return qparams_for_range(*minmax(x, scheme.axis, scheme.block), scheme)
+    """With E8M0 scales or a chosen tensor scale, only for symmetric schemes and moderate values."""
+    lo, hi = minmax(x, scheme.axis, scheme.block)
+    if scheme.scale_format != "float8_e8m0fnu" and scheme.tensor_scale is not True:
+        return qparams_for_range(lo, hi, scheme)
+    formula = _two_levels if scheme.tensor_scale is True else _power_of_two
+    return formula(np.maximum(-lo, hi), scheme).astype(np.float32), np.zeros(lo.shape, int)

@@ -4,6 +4,7 @@ import numpy as np
 
 from nbquant._arithmetic.equation import Equation, Method
 from nbquant._arithmetic.step import Site, Step, Total, from_operand
+from nbquant._dtypes import UINT64
 from nbquant._lanes import Lanes, fma, isnan, static, where
 
 
@@ -88,3 +89,19 @@ class LearnableBackward(RuleStep):
         dscale = where(inside, slope * rounding_error * equation.reciprocal, slope * steps) * factor
         dzero = where(inside, 0.0, -slope * equation.scale * factor)
         return where(inside, dy, 0.0), dscale, dzero
+
+
+@static
+class Shifted(Step):
+    """Runs `step` on a chunk. The last param is the position of the chunk's first element."""
+
+    step: RuleStep
+
+    @property
+    def indexed(self) -> bool:
+        return True
+
+    def apply(self, site: Site, x: Lanes) -> tuple[Lanes, ...]:
+        *params, origin = site.params
+        position = site.position + origin.to(UINT64)
+        return self.step.apply(Site(tuple(params), position, site.operands), x)

@@ -1,0 +1,29 @@
+"""Runs the table for the CPU that `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` describe."""
+
+import pytest
+from llvmlite.binding import get_host_cpu_features
+
+from nbquant.cpu import _launch
+from nbquant.cpu._target import TARGET
+from tests.targets.table import rows
+
+_HOST = get_host_cpu_features()
+CAN_RUN = all(_HOST.get(item[1:]) for item in TARGET.features.split(",") if item.startswith("+"))
+
+
+@pytest.mark.parametrize("name", rows(), ids=lambda name: name if CAN_RUN else f"{name}-compiles")
+def test_row(name, monkeypatch):
+    addresses = []
+
+    def note_the_first_kernel(frame, *_):
+        addresses.append(frame[0])
+
+    if not CAN_RUN:
+        monkeypatch.setattr(_launch, "_runner", lambda parallel: note_the_first_kernel)
+    row = rows()[name]()
+    next(row)
+    if CAN_RUN:
+        assert list(row) == []
+    else:
+        assert addresses
+        assert all(addresses)
