@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import uuid
 import zlib
@@ -15,8 +16,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, UINT8
+from nbquant._limits import LARGEST_HEADER, JsonLimits, open_regular
 
 VERSION = 1
+
+#: For the header and for the manifest within it. The densest header that `save` can write, which
+#: is one of arrays with 64 axes, has 27 million values.
+_LIMITS = JsonLimits(size=LARGEST_HEADER, values=30_000_000)
+#: NumPy's parser of dtypes has no limit, and a name that `save` writes has under 32 characters.
+_DTYPE_NAME = re.compile(r"[<>|]?\w{1,32}(\[\w{1,16}\])?")
+_VERSION_TEXT = re.compile(r"[1-9][0-9]{0,8}")
 
 #: What safetensors can hand back to NumPy. Any other dtype is stored as its bytes.
 _PLAIN_DTYPES = frozenset({BOOL, *INTEGERS, *COMPUTE_DTYPE, np.dtype(np.complex64)})
@@ -43,6 +52,7 @@ class Writer:
 
     def write(self, path: Path, manifest: Any) -> None:
         text = json.dumps(manifest)
+        _LIMITS.check("the manifest of these values", text.encode())
         metadata = {
             "nbquant_version": str(VERSION),
             "nbquant_manifest": text,
@@ -91,19 +101,28 @@ def _replacing(path: Path) -> Iterator[Path]:
 class Reader:
     def __init__(self, file: Any) -> None:
         self._file = file
+        self._keys_read: set[str] = set()
 
     def manifest(self) -> Any:
         metadata = self._file.metadata()
         text = metadata["nbquant_manifest"]
         if str(zlib.crc32(text.encode())) != metadata["nbquant_crc32"]:
             raise ValueError("the manifest does not match its checksum")
+        _LIMITS.check("the manifest", text.encode())
         return json.loads(text)
 
     def array(self, reference: dict[str, Any]) -> np.ndarray:
-        tensor, dtype = self._file.get_tensor(reference["tensor"]), np.dtype(reference["dtype"])
+        key, dtype_name = reference["tensor"], reference["dtype"]
+        # Otherwise a short manifest could ask for any number of copies of one large tensor.
+        if key in self._keys_read:
+            raise ValueError(f"the manifest refers to tensor {key!r} twice")
+        self._keys_read.add(key)
+        if not _DTYPE_NAME.fullmatch(dtype_name):
+            raise ValueError(f"tensor {key!r} has the unknown dtype {dtype_name!r}")
+        tensor, dtype = self._file.get_tensor(key), np.dtype(dtype_name)
         stored = dtype if dtype in _PLAIN_DTYPES else UINT8
         if tensor.dtype != stored or _checksum(tensor) != reference["crc32"]:
-            raise ValueError(f"tensor {reference['tensor']!r} does not match its checksum")
+            raise ValueError(f"tensor {key!r} does not match its checksum")
         array = tensor.view(dtype)
         return array if dtype.itemsize == stored.itemsize else array.squeeze(-1)
 
@@ -111,21 +130,22 @@ class Reader:
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Reader]:
     """Whatever goes wrong with the content, in the caller's block too, is reported as damage."""
-    # For the usual OSError, which safetensors does not raise for a folder or an unreadable file.
-    path.open("rb").close()
-    with _reporting_damage(path):
+    with open_regular(path) as stream, _reporting_damage(path):
+        length = int.from_bytes(stream.read(8), "little")
+        _LIMITS.check_size("the header", length)
+        _LIMITS.check("the header", stream.read(length))
         file = safe_open(path, "numpy", backend="pread")
     with file:
         version = (file.metadata() or {}).get("nbquant_version")
         if version is None:
             raise ValueError(f"{path} was not written by nbquant.save: read it with safetensors")
-        if version.isdecimal() and int(version) > VERSION:
+        if _VERSION_TEXT.fullmatch(version) and int(version) > VERSION:
             raise ValueError(
                 f"{path} has format version {version}, and this nbquant reads up to {VERSION}: "
                 "upgrade nbquant"
             )
         with _reporting_damage(path):
-            if not version.isdecimal() or not int(version):
+            if not _VERSION_TEXT.fullmatch(version):
                 raise ValueError(f"its format version is {version!r}")
             yield Reader(file)
 
@@ -134,7 +154,14 @@ def reading(path: Path) -> Iterator[Reader]:
 def _reporting_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except (SafetensorError, ValueError, TypeError, LookupError, AttributeError) as error:
+    except (
+        SafetensorError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+    ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is damaged, or is not an nbquant file: {cause}") from error
 

@@ -9,6 +9,10 @@ from nbquant import _checks
 from nbquant._arithmetic.equation import Rule, checked_rule
 from nbquant._blocks import Granularity
 from nbquant._formats import Codebook, Float, Format, Int
+from nbquant._limits import JsonLimits
+
+#: The longest settings have a codebook of 256 values and a block of 64 axes.
+_SETTINGS_LIMITS = JsonLimits(size=64_000, values=1000)
 
 
 def format_fields(format: Format) -> dict[str, Any]:
@@ -30,6 +34,7 @@ def settings_text(rule: Rule, granularity: Granularity) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def settings_from(text: str) -> tuple[Rule, Granularity]:
+    _SETTINGS_LIMITS.check("the text of the settings", text.encode())
     fields = json.loads(text)
     granularity = Granularity.checked(fields.pop("axis"), fields.pop("block"))
     return checked_rule(format_from(**fields.pop("format")), **fields), granularity

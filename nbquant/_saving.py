@@ -16,6 +16,7 @@ from nbquant._dtypes import INTEGERS, UINT8, unsigned
 from nbquant._formats import Float
 from nbquant._histogram_observer import HistogramObserver
 from nbquant._observers import MinMaxObserver, MovingAverageObserver, Observer
+from nbquant._printable import one_line_errors
 from nbquant._qparams import QParams, Quantized
 from nbquant._scheme import Scheme
 
@@ -24,6 +25,7 @@ _OBSERVERS: dict[str, type[Observer]] = {
 }
 
 
+@one_line_errors()
 def save(path: str | os.PathLike[str], values: Mapping[str, Any]) -> None:
     """Writes named `QParams`, `Quantized`, observers, schemes and arrays to a safetensors file.
 
@@ -39,10 +41,12 @@ def save(path: str | os.PathLike[str], values: Mapping[str, Any]) -> None:
     writer.write(path, manifest)
 
 
+@one_line_errors()
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Reads what `save` wrote, with every array as a NumPy array. No code in the file is run.
 
-    A file that is damaged, or in a newer format, raises `ValueError`.
+    A file that is damaged, in a newer format or beyond the limits of size and nesting raises
+    `ValueError`.
     """
     with reading(_checked_path(path)) as reader:
         return {name: _rebuild(reader, entry) for name, entry in reader.manifest().items()}
@@ -138,5 +142,11 @@ def _rebuild(reader: Reader, entry: dict[str, Any]) -> Any:
         return QParams.from_stored(format_from(**entry["format"]), **parts, **options)
     if kind == "Scheme":
         return Scheme(format_from(**entry["format"]), **options)
-    observer = _OBSERVERS[_checks.choice("an observer's type", kind, _OBSERVERS)]
-    return observer(parts.pop("scheme"), **options).load_state_dict(parts)
+    observer_type = _OBSERVERS[_checks.choice("an observer's type", kind, _OBSERVERS)]
+    observer = observer_type(parts.pop("scheme"), **options)
+    if isinstance(observer, HistogramObserver) and parts:
+        # `load_state_dict` allocates this much before it compares, and `bins` is only a claim.
+        shape = (*parts["min"].shape, observer.bins)
+        if parts["histogram"].shape != shape:
+            raise ValueError(f"a histogram must have shape {shape}, not {parts['histogram'].shape}")
+    return observer.load_state_dict(parts)

@@ -9,9 +9,11 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 import nbquant as nq
 from nbquant._cli import compress, report
+from nbquant._printable import one_line
 
 _COMMANDS = {"report": report, "compress": compress}
 
@@ -39,8 +41,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """It can quote arguments, which a shell's `*` takes from file names."""
+        super().error(one_line(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nbquant", description=nq.__doc__)
+    parser = _Parser(prog="nbquant", description=nq.__doc__)
     parser.add_argument("--version", action="version", version=f"nbquant {nq.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
@@ -51,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"nbquant: {kind}:", *str(message).splitlines(), file=sys.stderr)
+    print(f"nbquant: {kind}: {one_line(str(message))}", file=sys.stderr)
 
 
 @contextlib.contextmanager

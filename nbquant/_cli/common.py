@@ -5,6 +5,8 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
+from nbquant._printable import printable
+
 
 def add_scheme_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -61,6 +63,7 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Lines of aligned columns, never wrapped or cut. A row with fewer cells is left as it is."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     full_rows = [row for row in rows if len(row) == len(rows[0])]
     widths = [max(map(len, column)) for column in zip(*full_rows, strict=True)]
 

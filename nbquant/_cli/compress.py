@@ -5,6 +5,7 @@ import re
 from collections import Counter
 
 from nbquant._cli.common import add_scheme_options, progress_bar, swallowed_by_ignore, table
+from nbquant._printable import printable
 from nbquant.checkpoint._compress import SHARD_SIZE, Summary, compress
 from nbquant.checkpoint._plan import SCHEMES
 
@@ -60,11 +61,11 @@ def run(arguments: argparse.Namespace) -> None:
             force=arguments.force,
             progress=show,
         )
-    print("\n".join(_describe(summary, arguments.scheme.lower(), arguments.out)))
+    print("\n".join(map(printable, _describe(summary, arguments.scheme.lower(), arguments.out))))
 
 
 def _byte_count(text: str) -> int:
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmg]?)b?", text.lower())
+    match = re.fullmatch(r"([0-9]{1,30}(?:\.[0-9]+)?) ?([kmg]?)b?", text.lower())
     if not match:
         raise argparse.ArgumentTypeError(f"must be a size such as 500MB or 2GB, not {text!r}")
     return round(float(match[1]) * _UNITS[match[2]])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 try:
     from matplotlib import colormaps
@@ -13,15 +14,21 @@ try:
 except ImportError:
     raise ImportError("--plot needs the plot extra: pip install 'nbquant[plot]'") from None
 
+from nbquant._printable import one_line
 from nbquant.checkpoint._report import Measurement, Row, coverage, totals
 
 _MARKERS = "osD^v"
 _MOST_LABELS = 16
+_LONGEST_LABEL = 80
+_LONGEST_TITLE = 120
+#: A name is neither mathtext nor TeX, whatever the user's matplotlibrc says.
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def check_destination(path: Path) -> None:
     """Fails before the measuring rather than after it."""
-    suffixes = [f".{name}" for name in FigureCanvasBase.get_supported_filetypes()]
+    # PGF is TeX, in which a tensor's name would be code.
+    suffixes = [f".{name}" for name in FigureCanvasBase.get_supported_filetypes() if name != "pgf"]
     if path.suffix.lower() not in suffixes:
         raise ValueError(f"the plot {path} must end in one of {', '.join(suffixes)}")
     if not path.parent.is_dir():
@@ -30,7 +37,7 @@ def check_destination(path: Path) -> None:
 
 def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     figure = Figure(figsize=(13, 6.5), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(one_line(title, _LONGEST_TITLE), **_AS_TEXT)
     by_size, by_layer = figure.subplots(1, 2, width_ratios=(1, 2), sharey=True)
     # Biases and norms are never quantized in practice, and would hide the layers.
     layers = [row for row in rows if len(row.tensor.shape) > 1] or rows
@@ -62,7 +69,8 @@ def _error(outcome: Measurement | str) -> float:
 
 def _label_layers(axes: Axes, names: Sequence[str]) -> None:
     step = math.ceil(len(names) / _MOST_LABELS)
-    axes.set_xticks(range(0, len(names), step), names[::step], ha="right", parse_math=False)
+    labels = [one_line(name, _LONGEST_LABEL) for name in names[::step]]
+    axes.set_xticks(range(0, len(names), step), labels, ha="right", **_AS_TEXT)
     axes.tick_params("x", labelrotation=35, labelsize=8)
 
 

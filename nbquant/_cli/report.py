@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from nbquant._cli.common import add_scheme_options, progress_bar, swallowed_by_ignore, table
-from nbquant.checkpoint._files import Tensor
 from nbquant.checkpoint._modules import is_ignored_by
 from nbquant.checkpoint._plan import warn_of_idle_patterns
 from nbquant.checkpoint._report import (
@@ -23,6 +22,7 @@ from nbquant.checkpoint._report import (
 )
 from nbquant.checkpoint._schemes import Options
 from nbquant.checkpoint._source import open_source
+from nbquant.checkpoint._tensor import Tensor
 
 _DEFAULT_SCHEMES = ("int8", "fp8", "mxfp8", "int4", "nf4", "nvfp4", "mxfp4")
 _HEADINGS = ("scheme", "bits/value", "SNR (dB)", "max error", "Gvalues/s", "")
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
         from nbquant._cli import plot
 
         plot.check_destination(arguments.plot)
-    tensors = _float_tensors(arguments.source, arguments.ignore)
+    tensors, skipped = _select(arguments.source, arguments.ignore)
     rows, done, total = [], 0, sum(tensor.size for tensor in tensors)
     with progress_bar("Measuring") as show:
         show(done, total)
@@ -73,30 +73,42 @@ def run(arguments: argparse.Namespace) -> None:
         reasons = dict.fromkeys(str(reason) for row in rows for reason in row.outcomes.values())
         raise ValueError(f"every tensor was skipped: {'; '.join(list(reasons)[:_MOST_REASONS])}")
     format = _as_json if arguments.json else _as_table
-    print(format(rows, arguments.totals))
+    print(format(rows, [] if arguments.totals else skipped, arguments.totals))
     if arguments.plot:
         plot.draw(rows, arguments.source or "Built-in data", arguments.plot)
 
 
-def _float_tensors(source: str | None, ignore: Sequence[str]) -> list[Tensor]:
+def _select(source: str | None, ignore: Sequence[str]) -> tuple[list[Tensor], list[Tensor]]:
+    """What is not ignored: the float tensors, and the others."""
+
+    def is_ignored(name: str) -> bool:
+        return any(is_ignored_by(name, pattern) for pattern in ignore)
+
     if source is None and any(map(_looks_like_a_source, ignore[1:])):
         raise ValueError(swallowed_by_ignore(ignore, "SOURCE"))
-    found = sample_tensors() if source is None else open_source(source).tensors
+    found = sample_tensors() if source is None else open_source(source, is_ignored).tensors
     warn_of_idle_patterns(found, ignore)
-    tensors = [t for t in found if t.is_float and not any(is_ignored_by(t, p) for p in ignore)]
-    if not tensors:
+    wanted = [tensor for tensor in found if not is_ignored(tensor.name)]
+    floats, others = [t for t in wanted if t.is_float], [t for t in wanted if not t.is_float]
+    if not floats:
+        examples = ", ".join(f"{t.name} ({t.dtype})" for t in others[:_MOST_REASONS])
         raise ValueError(
             f"{source or 'the built-in data'} has no float16, bfloat16, float32 or float64 tensor"
             + (" that is not ignored" if ignore else "")
+            + (f", only others such as {examples}" if others else "")
         )
-    return tensors
+    return floats, others
+
+
+def _why_skipped(tensor: Tensor) -> str:
+    return f"it is not a float tensor ({tensor.dtype})"
 
 
 def _looks_like_a_source(pattern: str) -> bool:
     return not pattern.startswith("re:") and ("/" in pattern or os.path.exists(pattern))
 
 
-def _as_table(rows: Sequence[Row], only_totals: bool) -> str:
+def _as_table(rows: Sequence[Row], skipped: Sequence[Tensor], only_totals: bool) -> str:
     sections = [
         (
             f"{row.tensor.name}  {row.tensor.dtype} {list(row.tensor.shape)}",
@@ -115,6 +127,8 @@ def _as_table(rows: Sequence[Row], only_totals: bool) -> str:
         # After so many lines, the first headings have scrolled away.
         sections.append(("All tensors", [list(_HEADINGS)] * (len(sections) > 3) + lines))
     cells: list[Sequence[str]] = [_HEADINGS]
+    if skipped:
+        cells += [[""], *([f"{t.name}  skipped: {_why_skipped(t)}"] for t in skipped)]
     for title, lines in sections:
         cells += [[""], [title], *lines]
     return "\n".join(table(cells))
@@ -133,7 +147,7 @@ def _cells(scheme: str, outcome: Measurement | str, note: str = "") -> list[str]
     ]
 
 
-def _as_json(rows: Sequence[Row], only_totals: bool) -> str:
+def _as_json(rows: Sequence[Row], skipped: Sequence[Tensor], only_totals: bool) -> str:
     tensors = [
         {"tensor": tensor.name, "dtype": tensor.dtype, "shape": tensor.shape, **_fields(*item)}
         for row in ([] if only_totals else rows)
@@ -145,7 +159,9 @@ def _as_json(rows: Sequence[Row], only_totals: bool) -> str:
         | {"tensors": total.tensors, "tensors_skipped": len(rows) - total.tensors}
         for scheme, total in totals(rows).items()
     ]
-    return json.dumps({"tensors": tensors, "totals": schemes}, indent=1, allow_nan=False)
+    others = [{"tensor": tensor.name, "skipped": _why_skipped(tensor)} for tensor in skipped]
+    content = {"tensors": tensors, "skipped": others, "totals": schemes}
+    return json.dumps(content, indent=1, allow_nan=False)
 
 
 def _fields(scheme: str, outcome: Measurement | str) -> dict[str, Any]:

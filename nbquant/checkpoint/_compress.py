@@ -13,11 +13,13 @@ import numpy as np
 
 import nbquant as nq
 from nbquant import _checks
+from nbquant._printable import one_line_errors
 from nbquant.checkpoint import _output, _plan, _storage
-from nbquant.checkpoint._files import Tensor, read_json, refuse_lfs_pointer
+from nbquant.checkpoint._files import CONFIG_LIMITS, check_readable, read_json
 from nbquant.checkpoint._modules import MODELS_THAT_LOAD_PACKED, fused_name, ignore_list, module_of
 from nbquant.checkpoint._schemes import PRESETS, GroupSize, Options
 from nbquant.checkpoint._source import CONFIG, open_source, side_files
+from nbquant.checkpoint._tensor import Tensor
 
 SHARD_SIZE = 500_000_000
 
@@ -39,6 +41,7 @@ class Summary:
     kept: dict[str, str]
 
 
+@one_line_errors()
 def compress(
     source: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -69,14 +72,15 @@ def compress(
     start = time.perf_counter()
     if model.folder is None:
         raise ValueError(f"{source} is a single file: give the folder with the model's {CONFIG}")
-    config = read_json(model.folder / CONFIG)
+    config = read_json(model.folder / CONFIG, CONFIG_LIMITS)
     _plan.check_unquantized(model.tensors, config, model.folder / CONFIG)
     plan = _plan.make_plan(model.tensors, config, name, options, patterns)
     companions = side_files(model.folder)
     for path in companions:
-        refuse_lfs_pointer(path)
+        check_readable(path)
     copies = {path.relative_to(model.folder): path for path in companions}
-    destination = _output.Destination(Path(out).expanduser().resolve(), force, copies.keys())
+    target = Path(os.path.realpath(os.path.expanduser(out)))
+    destination = _output.Destination(target, force, copies.keys())
     inputs = [model.folder / CONFIG, *model.weight_files, *companions]
     destination.check_apart_from(model.folder, inputs)
     destination.check_replaceable()
@@ -115,7 +119,7 @@ def _new_config(config: dict[str, Any], plan: _plan.Plan, name: str) -> dict[str
         warnings.warn(
             f"transformers expands {name} only to bfloat16, so the new config asks for that "
             f"instead of {plan.dtype}",
-            stacklevel=3,
+            stacklevel=4,
         )
     return config
 

@@ -1,91 +1,73 @@
 """Reads tensor files, lazily, and JSON. Every error names the file, and nothing is unpickled."""
 
-import contextlib
 import functools
 import json
-import math
-import re
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from collections.abc import Callable
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from nbquant._limits import LARGEST_HEADER, JsonLimits, open_regular
+from nbquant.checkpoint._numpy_files import read_npy, read_npz
+from nbquant.checkpoint._tensor import Tensor, check_name, check_shape
+
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+
+#: A config can name every label of a classifier, and an index names every tensor.
+CONFIG_LIMITS = JsonLimits(size=32_000_000, values=1_000_000)
+INDEX_LIMITS = JsonLimits(size=100_000_000, values=2_000_000)
+#: A matrix takes eight values.
+_HEADER_LIMITS = JsonLimits(size=LARGEST_HEADER, values=8_000_000)
 
 _FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 _LFS_POINTER = b"version https://git-lfs."
-_NUMPY_MAGIC = (b"\x93NUMPY", b"PK")
-#: The limit of the safetensors library.
-_LARGEST_HEADER = 100_000_000
 
 
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    #: NumPy's name for floats of 16 bits or more; otherwise whatever the file calls it.
-    dtype: str
-    shape: tuple[int, ...]
-    read: Callable[[], np.ndarray]
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in _FLOATS.values()
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def matrix_shape(self) -> tuple[int, int]:
-        """One row for each output channel. A vector is a single row."""
-        if len(self.shape) < 2:
-            return 1, self.size
-        return self.shape[0], math.prod(self.shape[1:])
-
-
-def matches(name: str, pattern: str) -> bool:
-    """Whether a glob covers whole parts of a dotted name, or `re:REGEX` matches from its start."""
-    if not pattern.startswith("re:"):
-        return fnmatchcase(f".{name}.", f"*.{pattern}.*")
-    try:
-        return any(re.match(pattern[3:], text) for text in (name, name.removesuffix(".weight")))
-    except re.error as error:
-        raise ValueError(f"the pattern {pattern!r} is not a valid regex: {error}") from None
-
-
-def read_tensors(path: Path) -> list[Tensor]:
-    """The tensors of a `.safetensors`, `.npy` or `.npz` file."""
-    refuse_lfs_pointer(path)
+def read_tensors(path: Path, is_ignored: Callable[[str], bool]) -> list[Tensor]:
+    """The tensors of a `.safetensors`, `.npy` or `.npz` file. Ignored ones may lack a header."""
+    check_readable(path)
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
         return _read_safetensors(path)
-    if suffix in (".npy", ".npz"):
-        return _read_numpy(path)
     if suffix in PICKLE_SUFFIXES:
         raise pickle_error(path)
-    raise ValueError(f"{path} is not a .safetensors, .npy or .npz file")
+    if suffix not in (".npy", ".npz"):
+        raise ValueError(f"{path} is not a .safetensors, .npy or .npz file")
+    start = _start_of(path)
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        return read_npy(path)
+    if start.startswith(b"PK"):
+        return read_npz(path, is_ignored)
+    raise ValueError(f"{path} is not a NumPy file (pickles are never opened)")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, limits: JsonLimits) -> dict[str, Any]:
     """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    refuse_lfs_pointer(path)
+    check_readable(path)
+    limits.check_size(path, path.stat().st_size)
+    with path.open(encoding=json_encoding(path)) as file:
+        try:
+            text = file.read(limits.size + 1).encode()
+        except UnicodeError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+    limits.check(path, text)
     try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+        content = json.loads(text.decode())
+    except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return content
 
 
-def refuse_lfs_pointer(path: Path) -> None:
+def json_encoding(path: Path) -> str:
+    return json.detect_encoding(_start_of(path))
+
+
+def check_readable(path: Path) -> None:
+    """Refuses a pipe, a device and a Git LFS pointer."""
     if _start_of(path).startswith(_LFS_POINTER):
         raise ValueError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
@@ -98,66 +80,49 @@ def pickle_error(path: Path) -> ValueError:
 
 
 def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
+    with open_regular(path) as file:
         return file.read(64)
 
 
 def _read_safetensors(path: Path) -> list[Tensor]:
+    _HEADER_LIMITS.check(f"the header of {path}", _header_of(path))
     try:
         # Unlike a memory map, `pread` keeps nothing resident, and survives a file that shrinks.
         file = safe_open(path, "numpy", backend="pread")
     except SafetensorError as error:
-        raise _diagnosis(path, error) from None
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None
 
     def read(name: str) -> np.ndarray:
         try:
             return file.get_tensor(name)
         except SafetensorError as error:
             raise ValueError(f"cannot read {name} from {path}: {error}") from None
+        except MemoryError:
+            raise MemoryError(f"{name!r} in {str(path)!r} does not fit in memory") from None
 
     def describe(name: str) -> Tensor:
+        check_name(name, path)
         entry = file.get_slice(name)
-        dtype = _FLOATS.get(entry.get_dtype(), entry.get_dtype())
-        return Tensor(name, dtype, tuple(entry.get_shape()), functools.partial(read, name))
+        dtype, shape = _FLOATS.get(entry.get_dtype(), entry.get_dtype()), tuple(entry.get_shape())
+        check_shape(shape, f"{name} in {path}")
+        return Tensor(name, dtype, shape, functools.partial(read, name))
 
     return [describe(name) for name in file.keys()]  # noqa: SIM118
 
 
-def _diagnosis(path: Path, error: SafetensorError) -> ValueError:
-    """Says in a user's terms why the library refused a file."""
+def _header_of(path: Path) -> bytes:
+    """The JSON of a safetensors file. If there is none, says why in a user's terms."""
     start, size = _start_of(path), path.stat().st_size
-    header_size = int.from_bytes(start[:8], "little")
+    length = int.from_bytes(start[:8], "little")
+    if length <= min(size - 8, LARGEST_HEADER):
+        with path.open("rb") as file:
+            file.seek(8)
+            return file.read(length)
     if start.startswith((b"PK\3\4", b"\x80")) and start[8:9] != b"{":
-        return pickle_error(path)
-    if size >= 8 and header_size > _LARGEST_HEADER:
-        return ValueError(f"{path} is not safetensors, or has an oversized header: {header_size} B")
-    if size < 8 + header_size:
-        return ValueError(f"{path} is truncated: it ends inside its header, after {size} bytes")
-    return ValueError(f"{path} is truncated or damaged: {error}")
-
-
-def _read_numpy(path: Path) -> list[Tensor]:
-    if not _start_of(path).startswith(_NUMPY_MAGIC):
-        raise ValueError(f"{path} is not a NumPy file (pickles are never opened)")
-    with _reading_numpy(path):
-        content = np.load(path, mmap_mode="r", allow_pickle=False)
-    arrays = {path.stem: content} if isinstance(content, np.ndarray) else content
-
-    def read(name: str) -> np.ndarray:
-        with _reading_numpy(f"{name} in {path}"):
-            array = np.asarray(arrays[name])
-        return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-    def describe(name: str) -> Tensor:
-        array = read(name)
-        return Tensor(name, array.dtype.name, array.shape, functools.partial(read, name))
-
-    return [describe(name) for name in arrays]
-
-
-@contextlib.contextmanager
-def _reading_numpy(what: object) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{what} is truncated, damaged or pickled: {error}") from None
+        raise pickle_error(path)
+    if size >= 8 and length > LARGEST_HEADER:
+        raise ValueError(
+            f"{path} is not safetensors, or has an oversized header: {length:,} bytes, "
+            f"and the limit is {LARGEST_HEADER:,}"
+        )
+    raise ValueError(f"{path} is truncated: it ends inside its header, after {size} bytes")

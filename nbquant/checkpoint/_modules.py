@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nbquant.checkpoint._files import Tensor, matches
+from nbquant.checkpoint._tensor import Tensor, matches
 
 _EMBEDDING = re.compile(
     r"emb|position|codebook|bias|_tokens?$|^(wte|wpe|w|pe_k|shared|query_feat|reference_points)$"
@@ -51,8 +51,8 @@ def is_expert(tensor: Tensor) -> bool:
     return bool(re.search(r"\.experts\.[0-9]+\.", tensor.name))
 
 
-def is_ignored_by(tensor: Tensor, pattern: str) -> bool:
-    return matches(tensor.name, pattern) or matches(_loaded_name(tensor.name), pattern)
+def is_ignored_by(name: str, pattern: str) -> bool:
+    return matches(name, pattern) or matches(_loaded_name(name), pattern)
 
 
 def reason_to_keep(tensor: Tensor, config: dict[str, Any]) -> str | None:

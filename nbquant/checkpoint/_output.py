@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbquant._archive import write_tensors
+from nbquant.checkpoint._files import json_encoding
 from nbquant.checkpoint._source import CONFIG, INDEX, WEIGHTS
 
 #: What tools generate for a checkpoint. A README, a licence or code may be somebody's own work.
@@ -139,15 +140,18 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def copy_side_file(source: Path, destination: Path) -> None:
+    """Copies in pieces and parses nothing, so a side file may have any size."""
     destination.parent.mkdir(exist_ok=True)
-    if source.suffix != ".json":
-        shutil.copyfile(source, destination)
-        return
-    # transformers reads JSON as UTF-8 without a byte-order mark.
-    content = source.read_bytes()
-    with contextlib.suppress(UnicodeError):
-        content = content.decode(json.detect_encoding(content)).encode()
-    destination.write_bytes(content)
+    if source.suffix == ".json":
+        # transformers reads JSON as UTF-8 without a byte-order mark.
+        with (
+            contextlib.suppress(UnicodeError),
+            source.open(encoding=json_encoding(source), newline="") as text,
+            destination.open("w", encoding="utf-8", newline="") as copy,
+        ):
+            shutil.copyfileobj(text, copy)
+            return
+    shutil.copyfile(source, destination)
 
 
 def _name_shards(folder: Path, shards: Sequence[Mapping[str, int]]) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import nbquant as nq
-from nbquant.checkpoint._files import Tensor, matches
 from nbquant.checkpoint._modules import is_expert, is_ignored_by, reason_to_keep
 from nbquant.checkpoint._schemes import (
     PRESETS,
@@ -16,6 +15,7 @@ from nbquant.checkpoint._schemes import (
     named_scheme,
     with_scales_as,
 )
+from nbquant.checkpoint._tensor import Tensor, matches
 
 SCHEMES = (*(f"int{bits}" for bits in range(2, 9)), "fp8", "mxfp8", "mxfp4", "nvfp4")
 
@@ -82,12 +82,13 @@ def make_plan(
 def warn_of_idle_patterns(tensors: Sequence[Tensor], patterns: Sequence[str]) -> None:
     for pattern in patterns:
         # A tied head is often missing from the file, and is always left alone.
-        if not (matches("lm_head", pattern) or any(is_ignored_by(t, pattern) for t in tensors)):
-            warnings.warn(f"the pattern {pattern!r} matches no tensor", stacklevel=4)
+        is_used = any(is_ignored_by(tensor.name, pattern) for tensor in tensors)
+        if not (is_used or matches("lm_head", pattern)):
+            warnings.warn(f"the pattern {pattern!r} matches no tensor", stacklevel=5)
 
 
 def _reason_to_ignore(tensor: Tensor, patterns: Sequence[str]) -> str | None:
-    return next((f"ignored by {p!r}" for p in patterns if is_ignored_by(tensor, p)), None)
+    return next((f"ignored by {p!r}" for p in patterns if is_ignored_by(tensor.name, p)), None)
 
 
 def _options_for_experts(name: str, options: Options, layers: Sequence[Tensor]) -> Options:
@@ -97,7 +98,7 @@ def _options_for_experts(name: str, options: Options, layers: Sequence[Tensor]) 
         warnings.warn(
             "transformers 5.27 cannot read a mixture of experts in this scheme, and may load wrong "
             "weights without an error: for it, use symmetric integers in groups, fp8 or mxfp4",
-            stacklevel=4,
+            stacklevel=5,
         )
     if name == "int8" and options.group_size is None:
         return replace(options, group_size=fitting_group_size(layers))

@@ -13,8 +13,8 @@ import numpy as np
 
 import nbquant as nq
 from nbquant.checkpoint._distortion import Distortion, distortion
-from nbquant.checkpoint._files import Tensor
 from nbquant.checkpoint._schemes import PRESETS, Options, named_scheme, with_scales_as
+from nbquant.checkpoint._tensor import Tensor
 
 #: A layout that shares its name with a preset is told apart by a prefix.
 _LAYOUTS = {f"gguf_{name}" if name in PRESETS else name: name for name in nq.LAYOUTS}

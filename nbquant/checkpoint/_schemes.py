@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 import nbquant as nq
 from nbquant import _checks
-from nbquant.checkpoint._files import Tensor
+from nbquant.checkpoint._tensor import Tensor
 
 GroupSize: TypeAlias = int | Literal["channel"] | None
 

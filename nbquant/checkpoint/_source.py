@@ -2,11 +2,19 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 
-from nbquant.checkpoint._files import PICKLE_SUFFIXES, Tensor, pickle_error, read_json, read_tensors
+from nbquant.checkpoint._files import (
+    INDEX_LIMITS,
+    PICKLE_SUFFIXES,
+    pickle_error,
+    read_json,
+    read_tensors,
+)
+from nbquant.checkpoint._tensor import Tensor
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -26,6 +34,7 @@ _SIDE_FILES = tuple(
 )
 #: The numbered modules of sentence-transformers, and named chat templates.
 _SIDE_FOLDERS = ("[0-9]*_*", "*chat_templates")
+_LONGEST_SHARD_NAME = 1000
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -38,20 +47,27 @@ class Source:
     tensors: list[Tensor]
 
 
-def open_source(source: str | os.PathLike[str]) -> Source:
-    """Reads and checks every header, but no weights."""
+def open_source(
+    source: str | os.PathLike[str], is_ignored: Callable[[str], bool] = lambda name: False
+) -> Source:
+    """Reads and checks every header, but no weights. An ignored entry of an `.npz` stays shut."""
     path = _locate(source)
     folder = path if path.is_dir() else path.parent if path.name in (WEIGHTS, INDEX) else None
     if path == folder:
         path = _entry_point(path)
-    files = _read_shards(path) if path.name == INDEX else {path: read_tensors(path)}
+    listed = _read_index(path) if path.name == INDEX else {}
+    files = list(dict.fromkeys(listed.values())) if path.name == INDEX else [path]
+    tensors: list[Tensor] = []
     homes: dict[str, Path] = {}
-    for file, tensors in files.items():
-        for tensor in tensors:
+    for file in files:
+        for tensor in read_tensors(file, is_ignored):
             if homes.setdefault(tensor.name, file) != file:
                 raise ValueError(f"{tensor.name} is in both {homes[tensor.name]} and {file}")
-    every_tensor = (tensor for tensors in files.values() for tensor in tensors)
-    return Source(folder, list(files), sorted(every_tensor, key=_natural_order))
+            tensors.append(tensor)
+    for name, file in listed.items():
+        if homes.get(name) != file:
+            raise ValueError(f"{file} lacks {name}, which the index says it holds")
+    return Source(folder, files, sorted(tensors, key=_natural_order))
 
 
 def side_files(folder: Path) -> list[Path]:
@@ -72,7 +88,7 @@ def _natural_order(tensor: Tensor) -> str:
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if source != "" and path.exists():
         return path
     # A mistyped path must not turn into a request to a server.
@@ -94,9 +110,8 @@ def _download(name: str) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
     except Exception as error:  # Its HTTP client's errors have no common base with its own.
-        raise OSError(
-            f"{name} is not a file or folder, and its download failed: {error}"
-        ) from error
+        why = " ".join(str(error).split())
+        raise OSError(f"{name} is not a file or folder, and its download failed: {why}") from error
 
 
 def _entry_point(folder: Path) -> Path:
@@ -110,25 +125,25 @@ def _entry_point(folder: Path) -> Path:
     raise FileNotFoundError(f"{folder} has neither {WEIGHTS} nor {INDEX}")
 
 
-def _read_shards(index: Path) -> dict[Path, list[Tensor]]:
-    weight_map = read_json(index).get("weight_map")
+def _read_index(index: Path) -> dict[str, Path]:
+    """The shard of each tensor."""
+    weight_map = read_json(index, INDEX_LIMITS).get("weight_map")
     if not (isinstance(weight_map, dict) and all(isinstance(v, str) for v in weight_map.values())):
         raise ValueError(f"{index} needs a weight_map from tensor names to file names")
-    paths = {shard: _shard_path(index, shard) for shard in weight_map.values()}
-    files = {path: read_tensors(path) for path in paths.values()}
-    found = {(tensor.name, path) for path, tensors in files.items() for tensor in tensors}
-    for name, shard in weight_map.items():
-        if (name, paths[shard]) not in found:
-            raise ValueError(f"{paths[shard]} lacks {name}, which the index says it holds")
-    return files
+    paths = {shard: _shard_path(index, shard) for shard in dict.fromkeys(weight_map.values())}
+    return {name: paths[shard] for name, shard in weight_map.items()}
 
 
 def _shard_path(index: Path, shard: str) -> Path:
+    if len(shard) > _LONGEST_SHARD_NAME:
+        raise ValueError(
+            f"{index} names a shard beyond the limit of {_LONGEST_SHARD_NAME:,} characters"
+        )
     # The name is judged, not where a link leads: the Hub's cache is made of links that leave.
     # Windows' rules cover both kinds of slash.
     if PureWindowsPath(shard).anchor or ".." in PureWindowsPath(shard).parts:
         raise ValueError(f"{index} names the shard {shard!r}, which is outside its folder")
     path = index.parent / shard
-    if not path.is_file():
+    if not path.exists():
         raise FileNotFoundError(f"the shard {path} is missing")
     return path

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -139,6 +140,21 @@ def test_awkward_tensors_are_explained_and_the_rest_measured(cli, tmp_path):
     assert rows["scalar", "int8"]["bits_per_value"] == 40
     assert (rows["zeros", "int8"]["snr_db"], rows["zeros", "int8"]["max_error"]) == (None, 0)
     assert "skipped: it is empty" in cli("report", tmp_path / "odd.npz", "-s", "int8")
+
+
+def test_what_is_not_floats_is_listed_as_skipped(cli, tmp_path):
+    path = tmp_path / "run.npz"
+    np.savez(path, w=X, meta={"epoch": 3}, steps=np.arange(3))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("notes.txt", "a run")
+    result = report(cli, path, "-s", "int8")
+    (row,) = result["tensors"]
+    assert (row["tensor"], row["max_error"]) == ("w", abs(X - symmetric(X, 8, 256)).max())
+    contents = {"meta": "pickled objects", "notes.txt": "not an array", "steps": "int64"}
+    reasons = {name: f"it is not a float tensor ({what})" for name, what in contents.items()}
+    assert {entry["tensor"]: entry["skipped"] for entry in result["skipped"]} == reasons
+    lines = cli("report", path, "-s", "int8").splitlines()
+    assert {f"{name}  skipped: {reason}" for name, reason in reasons.items()} <= set(lines)
 
 
 def test_a_sharded_model_is_listed_whole_and_patterns_thin_it(cli, sharded):

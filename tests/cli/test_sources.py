@@ -83,7 +83,7 @@ def test_a_malformed_index(refusal, sharded, text):
     assert "model.safetensors.index.json" in refusal(sharded)
 
 
-def test_nothing_is_unpickled(refusal, model, tmp_path):
+def test_nothing_is_unpickled(cli, refusal, model, tmp_path):
     tripwire = Tripwire(tmp_path / "tripped")
     (model / "model.safetensors").unlink()
     for name in ("pytorch_model.bin", "raw.npy"):
@@ -91,8 +91,11 @@ def test_nothing_is_unpickled(refusal, model, tmp_path):
     np.save(model / "objects.npy", np.array([tripwire]))
     np.savez(model / "objects.npz", x=np.array([tripwire]))
     assert "pytorch_model.bin is a pickle" in refusal(model)
-    for name in ("pytorch_model.bin", "raw.npy", "objects.npy", "objects.npz"):
+    for name in ("pytorch_model.bin", "raw.npy"):
         assert "pickle" in refusal(model / name).partition(name)[2]
+    for name in ("objects.npy", "objects.npz"):
+        assert name in refusal(model / name)
+        assert "(pickled objects)" in cli.fails("report", model / name)
     assert not tripwire.path.exists()
 
 
