@@ -46,10 +46,11 @@ def read_tensors(path: Path, is_ignored: Callable[[str], bool]) -> list[Tensor]:
 def read_json(path: Path, limits: JsonLimits) -> dict[str, Any]:
     """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     check_readable(path)
-    limits.check_size(path, path.stat().st_size)
+    size = path.stat().st_size
+    limits.check_size(path, size)
     with path.open(encoding=json_encoding(path)) as file:
         try:
-            text = file.read(limits.size + 1).encode()
+            text = file.read(size).encode()
         except UnicodeError as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from None
     limits.check(path, text)

@@ -19,7 +19,7 @@ from nbquant.checkpoint._tensor import FLOATS, Tensor, check_name, check_shape
 _LARGEST_HEADER = 10_000
 #: Enough for 200,000 entries with short names.
 _LARGEST_DIRECTORY = 16_000_000
-#: Dense weights inflate to less than twice their size, 98% zeros to 40 times, and zeros to 1,000.
+#: Dense weights inflate to less than twice their size, 99% zeros to 56 times, and zeros to 1,000.
 _MOST_INFLATION = 100
 _ALWAYS_INFLATED = 256 * 2**20
 _ENCRYPTED_FLAGS = 0x41
@@ -46,10 +46,11 @@ def read_npz(path: Path, is_ignored: Callable[[str], bool]) -> list[Tensor]:
         name = entry.filename.removesuffix(".npy")
         check_name(name, path)
         what = f"{name} in {path}"
-        tensor = (
-            _unread(name, "ignored") if is_ignored(name) else _entry(archive, entry, name, what)
-        )
-        inflated += entry.file_size * tensor.is_float
+        if is_ignored(name):
+            tensors.append(_unread(name, "ignored"))
+            continue
+        tensor = _describe_entry(archive, entry, name, what)
+        inflated += entry.file_size if tensor.is_float else 0
         if inflated > limit:
             raise ValueError(
                 f"{what} makes the file inflate to {inflated:,} bytes, and its limit is {limit:,}: "
@@ -70,7 +71,9 @@ class _ArchiveFile(io.BufferedReader):
         return super().read(size)
 
 
-def _entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, name: str, what: str) -> Tensor:
+def _describe_entry(
+    archive: zipfile.ZipFile, entry: zipfile.ZipInfo, name: str, what: str
+) -> Tensor:
     if entry.flag_bits & _ENCRYPTED_FLAGS:
         raise ValueError(f"{what} is encrypted: save it again without a password")
     # `zipfile` lacks Deflate64, and puts no bound on one read of bzip2 or LZMA.

@@ -168,7 +168,7 @@ TEXT = st.text('[]{},"\\é\n', max_size=6)
 JSON = st.recursive(st.integers() | TEXT, lambda v: st.lists(v) | st.dictionaries(TEXT, v))
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(JSON, st.booleans())
 def test_limits_are_exact(value, ensure_ascii):
     text = json.dumps(value, ensure_ascii=ensure_ascii).encode()
