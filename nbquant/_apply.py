@@ -37,6 +37,7 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
     """The value of each code, `(q - zero_point) * scale`, as `dtype`: float32, or that of `out`.
 
     Integer and codebook codes may have any integer dtype, and float codes may be unsigned bits.
+    A uint8 beyond the format, as in packed bytes, is refused. On a GPU it reads as NaN.
     """
     if lazy := lazy_version(q):
         return lazy.dequantize(q, qp, dtype, out)
@@ -44,7 +45,7 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
     is_float = isinstance(format, Float)
     source = Source("q", q, {format.dtype: 0, unsigned(format.dtype): 0} if is_float else INTEGERS)
     dtype = source.result_dtype(dtype, out)
-    largest = _largest_unpacked(format) if source.array.dtype == UINT8 else None
+    largest = _largest_byte(format) if source.array.dtype == UINT8 else None
     if source.device.is_host:
         _check_stored_codes(source, format, largest)
         largest = None
@@ -54,24 +55,24 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
     return source.deliver(y, out)
 
 
-def _largest_unpacked(format: Format) -> int | None:
-    """The largest uint8 that is one code of a narrow format. Larger ones hold several, packed.
-
-    Seven bits are left out, since qparams with `reduce_range` also serve codes of eight.
-    """
-    if format.bits > 6 or isinstance(format, Codebook):
-        return None
-    return (1 << format.bits - (isinstance(format, Int) and format.signed)) - 1
+def _largest_byte(format: Format) -> int | None:
+    """The largest uint8 that is a code, or None for any. A larger one is most likely packed."""
+    if isinstance(format, Codebook):
+        return len(format.values) - 1
+    bits = format.bits - (isinstance(format, Int) and format.signed)
+    # Qparams that were chosen with `reduce_range` also serve codes of all eight bits.
+    is_reduced = isinstance(format, Int) and not format.signed and bits == 7
+    return None if bits > 7 or is_reduced else (1 << bits) - 1
 
 
 def _check_stored_codes(source: Source, format: Format, largest: int | None) -> None:
-    if isinstance(format, Codebook):
-        check_codes("q", source.device, source.array, 0, len(format.values) - 1)
-    elif largest is not None and (found := source.array.max(initial=0)) > largest:
+    if largest is not None and (found := source.array.max(initial=0)) > largest:
         raise ValueError(
-            f"q must hold one {format} code in each byte, so at most {largest}, not {found}: "
-            "if the codes are packed, unpack them first"
+            f"q must be from 0 to {largest} as uint8 codes of {format}, not {found}: "
+            "if they are packed, unpack them first"
         )
+    if largest is None and isinstance(format, Codebook):
+        check_codes("q", source.device, source.array, 0, len(format.values) - 1)
 
 
 def fake_quantize(

@@ -1,6 +1,7 @@
 """The picture of a report: error against size, and error by layer."""
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,7 @@ _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 def check_destination(path: Path) -> None:
     """Fails before the measuring rather than after it."""
-    # PGF is TeX, in which a tensor's name would be code.
-    suffixes = [f".{name}" for name in FigureCanvasBase.get_supported_filetypes() if name != "pgf"]
+    suffixes = [f".{name}" for name in FigureCanvasBase.get_supported_filetypes()]
     if path.suffix.lower() not in suffixes:
         raise ValueError(f"the plot {path} must end in one of {', '.join(suffixes)}")
     if not path.parent.is_dir():
@@ -37,7 +37,7 @@ def check_destination(path: Path) -> None:
 
 def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     figure = Figure(figsize=(13, 6.5), layout="constrained")
-    figure.suptitle(one_line(title, _LONGEST_TITLE), **_AS_TEXT)
+    figure.suptitle(name_in_plot(title, _LONGEST_TITLE, path), **_AS_TEXT)
     by_size, by_layer = figure.subplots(1, 2, width_ratios=(1, 2), sharey=True)
     # Biases and norms are never quantized in practice, and would hide the layers.
     layers = [row for row in rows if len(row.tensor.shape) > 1] or rows
@@ -52,12 +52,18 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     by_size.set_ylabel("RMS error, relative to the RMS value")
     by_size.margins(x=0.1)
     by_layer.set_title("Error by layer")
-    _label_layers(by_layer, [row.tensor.name.removesuffix(".weight") for row in layers])
+    _label_layers(by_layer, [row.tensor.name.removesuffix(".weight") for row in layers], path)
     _label_errors(by_size)
     for axes in (by_size, by_layer):
         axes.grid(alpha=0.3)
     figure.legend(handles=by_size.lines, loc="outside right upper")
     figure.savefig(path, dpi=130)
+
+
+def name_in_plot(name: str, longest: int, path: Path) -> str:
+    """A PGF file is TeX, in which some of a name's characters would be code."""
+    text = one_line(name, longest)
+    return re.sub(r"[\\{}$&#^~%]", "?", text) if path.suffix.lower() == ".pgf" else text
 
 
 def _error(outcome: Measurement | str) -> float:
@@ -67,9 +73,9 @@ def _error(outcome: Measurement | str) -> float:
     return 10 ** (-outcome.distortion.snr_db / 20)
 
 
-def _label_layers(axes: Axes, names: Sequence[str]) -> None:
+def _label_layers(axes: Axes, names: Sequence[str], path: Path) -> None:
     step = math.ceil(len(names) / _MOST_LABELS)
-    labels = [one_line(name, _LONGEST_LABEL) for name in names[::step]]
+    labels = [name_in_plot(name, _LONGEST_LABEL, path) for name in names[::step]]
     axes.set_xticks(range(0, len(names), step), labels, ha="right", **_AS_TEXT)
     axes.tick_params("x", labelrotation=35, labelsize=8)
 

@@ -54,7 +54,11 @@ def test_the_plot(cli, file, monkeypatch):
     texts = {element.text for element in ElementTree.parse("plot.svg").iterfind(".//{*}text")}
     assert texts >= {*NAMES.values(), r"$x^$\x1b[1m\udcff.safetensors"}
     assert cli.stderr == ""
-    assert "must end in" in cli.fails("report", file, "--plot", "plot.pgf")
+
+
+def test_a_name_is_no_tex(tmp_path):
+    plot = pytest.importorskip("nbquant._cli.plot", exc_type=ImportError)
+    assert plot.name_in_plot(r"\input{x}_^^5c", 80, tmp_path / "plot.pgf") == "?input?x?_??5c"
 
 
 def test_the_summary_and_the_checkpoint(cli, tmp_path):

@@ -179,3 +179,25 @@ def test_clip_search_skips_what_is_not_finite_and_needs_no_seed(device):
     dirty = device.put(np.append(x, np.float32([np.nan, np.inf])))
     qp = nq.choose_qparams(dirty, scheme.replace(rounding="stochastic"))
     assert_same(device.get(qp.scale), device.get(nq.choose_qparams(device.put(x), scheme).scale))
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        nq.Scheme("int1", "symmetric"),
+        nq.Scheme("uint1", "symmetric"),
+        nq.Scheme(nq.Int.between(6, 7), "symmetric"),
+        nq.Scheme("int2", "symmetric", reduce_range=True),
+    ],
+    ids=str,
+)
+def test_two_symmetric_codes_are_a_sign(device, scheme):
+    x = device.put(np.float32([-3, -0.5, 0.25, 3]))
+    observed = nq.MinMaxObserver(scheme).update(x).qparams()
+    for y in nq.fake_quantize_dynamic(x, scheme), nq.fake_quantize(x, observed):
+        assert device.get(y).tolist() == [-3, -3, 3, 3]
+
+
+def test_two_symmetric_codes_need_a_float32_between_them():
+    with pytest.raises(ValueError, match=r"the middle of .* must be a float32"):
+        nq.choose_qparams([1.0], nq.Scheme(nq.Int.between(2**25, 2**25 + 1), "symmetric"))

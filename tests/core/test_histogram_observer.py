@@ -146,3 +146,29 @@ def test_awkward_ranges_are_kept(method, values):
     for scheme in UINT8, nq.Scheme("nf4"):
         scale = nq.HistogramObserver(scheme, method=method).update(x).qparams().scale
         assert scale == pytest.approx(nq.choose_qparams(x, scheme).scale, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale_format": "float8_e8m0fnu"},
+        {"scale_format": "float8_e8m0fnu", "scale_rule": "rceil"},
+        {"scale_format": "float8_e8m0fnu", "tensor_scale": 1.5},
+        {"scale_format": "float8_e5m2"},
+        {"rounding": "toward_zero"},
+        {"min_scale": 0.7},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_the_search_judges_ranges_with_all_of_the_schemes_options(format, options):
+    x, scheme = normal(20_000) * 1.6, nq.Scheme(format, "symmetric", **options)
+    qp = nq.HistogramObserver(scheme).update(x).qparams()
+    tried = [nq.choose_qparams(x * kept, scheme) for kept in np.linspace(0.1, 1, 46, dtype="f4")]
+    errors = [np.mean((oracle.fake_quantize(x, each) - x) ** 2) for each in (qp, *tried)]
+    assert errors[0] <= 1.02 * min(errors[1:])
+
+
+def test_the_best_power_of_two_for_four_bits():
+    scheme = nq.Scheme("int4", "symmetric", scale_format="float8_e8m0fnu")
+    assert nq.HistogramObserver(scheme).update(normal(100_000) * 1.6).qparams().scale == 0.5

@@ -171,6 +171,13 @@ def test_packed_codes_come_back(path, scheme):
     assert_same_values(nq.load(path), values)
 
 
+def test_packed_codes_are_not_taken_for_half_as_many(path):
+    codes, qparams = nq.quantize_dynamic(normal((2, 64)), nq.Scheme("int4", axis=0))
+    nq.save(path, {"w": nq.Quantized(nq.pack(codes, 4), qparams)})
+    with pytest.raises(ValueError, match="unpack them first"):
+        nq.dequantize(*nq.load(path)["w"])
+
+
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     def disk_full(descriptor):
         raise OSError("no space left")

@@ -85,3 +85,21 @@ def test_bad_arguments():
         nq.unpack([256], 4, 2)
     with pytest.raises(ValueError, match="must have 3 bytes a row for count=5 and bits=4, not 2"):
         nq.unpack(np.zeros(2, np.uint8), 4, 5)
+
+
+@pytest.mark.parametrize(
+    "format", ["int4", "uint4", "uint2", "int7", "int8", "float4_e2m1fn", "float6_e2m3fn", "nf4"]
+)
+def test_packed_bytes_are_not_read_as_codes(device, format):
+    x = np.random.default_rng(0).standard_normal((3, 40), np.float32)
+    codes, qp = nq.quantize_dynamic(x, nq.Scheme(format, axis=0))
+    data = device.put(nq.pack(codes, qp.format.bits))
+    if device.name == "cpu":
+        with pytest.raises(ValueError, match="unpack them first"):
+            nq.dequantize(data, qp)
+    else:
+        assert np.isnan(device.get(nq.dequantize(data, qp))).any(1).all()
+
+
+def test_qparams_of_a_reduced_range_read_codes_of_the_whole():
+    assert nq.dequantize(np.uint8([255]), nq.QParams("uint7", 2, 5)).tolist() == [500]
