@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant._dtypes import INT64, UINT64, signed
-from nbquant._lanes import Lanes, Static, constant, maximum, minimum, traced
+from nbquant._dtypes import INT64, signed
+from nbquant._lanes import Lanes, Static, maximum, minimum
 
 
 class Site(NamedTuple):
@@ -78,19 +78,3 @@ def as_operand(number: float, dtype: np.dtype) -> int:
 def from_operand(operand: Lanes, dtype: np.dtype) -> Lanes:
     """The inverse of `as_operand`, in a kernel."""
     return operand.to(signed(dtype)).view(dtype)
-
-
-@traced
-def locate_row(axes: Any, row: Lanes) -> tuple[Lanes, Lanes]:
-    """The first block, and the C-order index of the first element, of a row of a `Grid`.
-
-    A row runs along the last of `axes`.
-    """
-    row = row.to(UINT64)
-    block = index = constant(0, UINT64)
-    for position in reversed(range(len(axes) - 1)):
-        length, size, block_stride, index_stride = (n.to(UINT64) for n in axes[position])
-        row, coordinate = (row // length, row % length) if position else (row, row)
-        block += coordinate // size * block_stride
-        index += coordinate * index_stride
-    return block.to(INT64), index.to(INT64)

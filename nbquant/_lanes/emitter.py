@@ -19,6 +19,8 @@ class Emitter:
     small_floats: Collection[str] = ()
     #: Whether a float quotient is one instruction.
     has_divider = True
+    #: Whether the compiler may unroll loops.
+    unrolls = True
 
     def __init__(self, builder: Any, context: Any = None) -> None:
         self.builder = builder

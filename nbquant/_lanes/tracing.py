@@ -119,7 +119,7 @@ def traced(function: Callable[..., Any]) -> Any:
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             with emitting(builder, context):
-                result = function(*_from_numba(builder, arguments_type, values[0]))
+                result = function(*from_numba(builder, arguments_type, values[0]))
                 return _to_numba(context, builder, result_type, result)
 
         return result_type(arguments_type), generate
@@ -136,7 +136,7 @@ def _result_type(function: Callable[..., Any], arguments_type: Any) -> Any:
     throwaway = ir.Function(ir.Module(), signature, "throwaway")
     builder = ir.IRBuilder(throwaway.append_basic_block())
     with emitting(builder):
-        return _type_of(function(*_from_numba(builder, arguments_type, throwaway.args[0])))
+        return _type_of(function(*from_numba(builder, arguments_type, throwaway.args[0])))
 
 
 def _type_of(result: Any) -> Any:
@@ -151,7 +151,7 @@ def _type_of(result: Any) -> Any:
     return types.BaseTuple.from_types([_type_of(item) for item in result])
 
 
-def _from_numba(builder: Any, numba_type: Any, value: Any) -> Any:
+def from_numba(builder: Any, numba_type: Any, value: Any) -> Any:
     if isinstance(numba_type, StaticType):
         return numba_type.value
     if isinstance(numba_type, VectorType):
@@ -160,7 +160,7 @@ def _from_numba(builder: Any, numba_type: Any, value: Any) -> Any:
         return None
     if isinstance(numba_type, types.BaseTuple):
         return tuple(
-            _from_numba(builder, item, builder.extract_value(value, position))
+            from_numba(builder, item, builder.extract_value(value, position))
             for position, item in enumerate(numba_type)
         )
     if isinstance(numba_type, types.Array | types.CPointer):

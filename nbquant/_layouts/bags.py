@@ -1,10 +1,9 @@
 """Reading the indices and offsets of embedding bags, which may be wrong."""
 
 from nbquant._dtypes import INT64, UINT64
-from nbquant._lanes import Buffer, Lanes, minimum, traced, where
+from nbquant._lanes import Buffer, Lanes, minimum, where
 
 
-@traced
 def bag_span(offsets: Buffer, bag: Lanes, bags: Lanes, indices: Lanes) -> tuple[Lanes, ...]:
     """Where a bag starts and stops among the indices, and whether that is valid."""
     start, after = (offsets.load(i).to(INT64) for i in (bag, minimum(bag + 1, bags - 1)))
@@ -13,7 +12,6 @@ def bag_span(offsets: Buffer, bag: Lanes, bags: Lanes, indices: Lanes) -> tuple[
     return start, where(valid, stop, start), valid
 
 
-@traced
 def table_row(indices: Buffer, i: Lanes, rows: Lanes) -> tuple[Lanes, Lanes]:
     """The row that an index names, or else the first, and whether it was valid."""
     row = indices.load(i).to(INT64)

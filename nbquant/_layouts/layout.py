@@ -8,7 +8,7 @@ import numpy as np
 from nbquant._arithmetic.statistics import Extremes
 from nbquant._arithmetic.step import Step
 from nbquant._dtypes import FLOAT32, INT64
-from nbquant._lanes import Buffer, Lanes, Static, constant, static, traced
+from nbquant._lanes import Buffer, Lanes, Static, constant, static
 from nbquant._layouts.bits import Number, RowStep, load_bits, packed_bytes, row_of, store_bits
 
 
@@ -98,12 +98,6 @@ class Layout(Static):
         """A block's header, and where its codes are."""
         fields, codes = self.split(data, block, length)
         return tuple(field.load(0) for field in fields), codes
-
-
-@traced
-def block_geometry(layout: Layout, length: Lanes) -> tuple[Lanes, Lanes]:
-    """`length` and `positions`, for a kernel's loops."""
-    return layout.length(length), layout.positions(length)
 
 
 @static

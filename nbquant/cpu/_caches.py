@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from llvmlite import ir
 
-from nbquant._lanes import Buffer, Lanes, Static, current_emitter, scratch, static, traced
+from nbquant._lanes import Buffer, Lanes, Static, current_emitter, scratch, static
 from nbquant.cpu._emitter import CpuEmitter, prefetch_line
 from nbquant.cpu._target import CACHE_LINE, TARGET
 
@@ -45,14 +45,12 @@ def in_sequence(stores: Stores = _CACHED) -> Iterator[None]:
     emitter.looks_ahead = emitter.streaming = False
 
 
-@traced
 def finish_stores(stores: Stores) -> None:
     if stores.streaming:
         current_emitter().builder.fence("seq_cst")
 
 
-@traced
-def prefetch(buffer: Buffer, index: Lanes) -> None:
+def prefetch(buffer: Buffer, index: Lanes | int) -> None:
     """Asks for the cache line of `buffer[index]`, which need not exist."""
     prefetch_line(current_emitter(), buffer.address(index))
 

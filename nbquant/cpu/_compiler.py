@@ -4,6 +4,8 @@ A kernel is a plain function `kernel(task, *operands)` that does one share of a 
 a dense array of any rank (the kernel sees it flat), an int, None, a `Static`, or a tuple of these.
 Whatever its operands, it is compiled to one C signature and reads them from a frame, so a single
 threaded loop can run every kernel, and one build serves both serial and parallel calls.
+
+Numba compiles a kernel's Python, unless it is a `traced_kernel`.
 """
 
 import functools
@@ -29,7 +31,8 @@ from numba.extending import intrinsic
 from nbquant import _disk_cache
 from nbquant._float_mode import with_subnormals
 from nbquant._lanes import Static, StaticType, current_emitter, element_type, traced
-from nbquant._lanes.tracing import make_array
+from nbquant._lanes.emitter import emitting
+from nbquant._lanes.tracing import from_numba, make_array
 from nbquant.cpu._target import TARGET
 
 Kernel: TypeAlias = Callable[..., None]
@@ -43,6 +46,15 @@ WORD = ir.IntType(64)
 # Kernels never allocate, so they need no reference counting.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _INNER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+_TRACED: set[Kernel] = set()
+
+
+def traced_kernel(kernel: Kernel) -> Kernel:
+    """Marks a kernel whose loops are traced too. Without type inference it compiles far sooner."""
+    _TRACED.add(kernel)
+    return kernel
 
 
 @functools.cache
@@ -162,9 +174,14 @@ def _caller(kernel: Kernel, operand_types: Any) -> Any:
         words = builder.inttoptr(frame, WORD.as_pointer())
         slots = (builder.gep(words, [WORD(word)]) for word in count(0, SLOT_WORDS))
         operands = [_read(context, builder, item, slots) for item in operand_types]
-        kernel_type = types.Dispatcher(helper(kernel))
-        call = kernel_type.get_call_type(context.typing_context, (types.int64, *operand_types), {})
-        context.get_function(kernel_type, call)(builder, [task, *operands])
+        argument_types, arguments = (types.int64, *operand_types), [task, *operands]
+        if kernel in _TRACED:
+            with emitting(builder, context):
+                kernel(*map(functools.partial(from_numba, builder), argument_types, arguments))
+        else:
+            kernel_type = types.Dispatcher(helper(kernel))
+            call = kernel_type.get_call_type(context.typing_context, argument_types, {})
+            context.get_function(kernel_type, call)(builder, arguments)
         return builder.ptrtoint(next(slots), WORD)
 
     return intrinsic(lambda typing_context, frame, task: (types.int64(frame, task), generate))

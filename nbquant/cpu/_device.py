@@ -135,12 +135,12 @@ def _bind(job: Job, layout: Plan, totals: tuple[np.ndarray, ...], lookahead: int
     is_across = block == 1 < length or fills_vectors
     revisits = bool(totals) and (layout.revisits or isinstance(job.step, Tally))
     manner = Manner(stores_for(job.outputs), layout.positions, revisits)
-    operands = (layout.geometry, (manner, lookahead), *job, totals)
+    operands = (layout.geometry, manner, lookahead, job, totals)
     if is_across:
         # Extremes down the columns stay in registers for several rows.
         extremes_only = not job.outputs and all(t.operation != "add" for t in job.step.totals)
         rows = _ROWS_AT_ONCE if block == 1 and revisits and extremes_only else 1
-        return bind(across_blocks, *operands, Short(block, rows))
+        return bind(across_blocks, Short(block, rows), *operands)
     return bind(along_blocks, *operands)
 
 

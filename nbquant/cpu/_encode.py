@@ -4,17 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._arithmetic.step import Site
-from nbquant._dtypes import FLOAT32, UINT64
-from nbquant._lanes import Buffer, Lanes, iota, minimum, scratch, traced, where
+from nbquant._arithmetic.step import Site, Step
+from nbquant._dtypes import FLOAT32, INT64, UINT64
+from nbquant._lanes import Buffer, Lanes, constant, iota, minimum, scratch, where
+from nbquant._lanes.control import Variable, either, loop, loop_while, pieces
 from nbquant._layouts.bits import row_of
-from nbquant._layouts.layout import Layout, block_geometry
+from nbquant._layouts.layout import Choice, Layout
 from nbquant.cpu._caches import in_sequence
-from nbquant.cpu._compiler import bind
+from nbquant.cpu._compiler import bind, traced_kernel
 from nbquant.cpu._launch import launch
-from nbquant.cpu._partials import accumulate, fold_rows, identities, staging, store_all
+from nbquant.cpu._partials import Partials, Staging, store_all
 from nbquant.cpu._plan import TASK_SIZE
 from nbquant.cpu._target import WIDTH
+
+_ZERO = constant(0, INT64)
 
 
 def encode(
@@ -25,89 +28,73 @@ def encode(
     batch_size = min(max(blocks_per_task // 4, 1), WIDTH)
     bad = np.full(-(-blocks // blocks_per_task), blocks)
     share = (blocks, length, blocks_per_task, batch_size)
-    launch(bad.size, x.size, bind(_kernel, layout, layout.statistic, share, x, data, bad))
+    launch(bad.size, x.size, bind(_kernel, layout, share, x, data, bad))
     first = int(bad.min(initial=blocks))
     return None if first == blocks else first
 
 
+@traced_kernel
 def _kernel(
-    task: int, layout: Any, statistic: Any, share: Any, x: Any, data: Any, bad: Any
+    task: Lanes, layout: Layout, share: Any, x: Buffer, data: Buffer | None, bad: Buffer
 ) -> None:
     """Measures a batch of blocks, chooses their headers in one vector, then writes them.
 
-    `bad[task]` gets the first block that is not valid, if there is one. `data` may be None.
+    `bad[task]` gets the first block that is not valid, if there is one.
     """
     blocks, length, blocks_per_task, batch_size = share
-    length, positions = block_geometry(layout, length)
-    staged, choices = staging(statistic), _choice_staging(layout)
-    stop = min((task + 1) * blocks_per_task, blocks)
-    for first in range(task * blocks_per_task, stop, batch_size):
-        batch = min(batch_size, stop - first)
-        for i in range(batch):
-            partial = identities(statistic)
-            at = 0
-            while at + WIDTH <= length:
-                partial = _measure(layout, x, (first + i) * length, at, None, partial)
-                at += WIDTH
-            if at < length:
-                partial = _measure(layout, x, (first + i) * length, at, length - at, partial)
-            store_all(staged, i * WIDTH, None, partial)
-        first_invalid = _choose(layout, staged, choices)
-        if first_invalid < batch:
-            bad[task] = first + first_invalid
-            return
-        if data is None:
-            continue
-        for i in range(batch):
-            block = _write_header(layout, x, data, first + i, length, choices, i)
-            at = 0
-            while at + WIDTH <= positions:
-                _write_codes(layout, block, at, None)
-                at += WIDTH
-            if at < positions:
-                _write_codes(layout, block, at, positions - at)
+    length, staging = layout.length(length), Staging(layout.statistic)
+    next_block, stop = (
+        Variable(task * blocks_per_task),
+        minimum((task + 1) * blocks_per_task, blocks),
+    )
+    for _ in loop_while(lambda: next_block.get() < stop):
+        first = next_block.get()
+        batch = minimum(batch_size, stop - first)
+        for i in loop(_ZERO, batch):
+            staging.put(i, _measure(layout.statistic, row_of(x, first + i, length), length))
+        choice = layout.choose(*staging.folded())
+        first_invalid = where(choice.valid, WIDTH, iota(WIDTH)).fold(minimum).to(INT64)
+        with either(first_invalid < batch) as (refused, accepted):
+            with refused:
+                bad.store(task, first + first_invalid)
+                next_block.set(stop)
+            with accepted:
+                if data is not None:
+                    _write(layout, choice, x, data, first, batch, length)
+                next_block.set(first + batch)
 
 
-@traced
-def _measure(layout: Layout, x: Buffer, start: Lanes, at: Lanes, count: Any, partial: Any) -> Any:
-    with in_sequence():
-        values = x.load(start + at, WIDTH, count).to(FLOAT32)
-    site = Site((), at.to(UINT64) + iota(WIDTH, UINT64))
-    terms = layout.statistic.apply(site, values)
-    return accumulate(layout.statistic, partial, terms, count)
-
-
-@traced
-def _choice_staging(layout: Layout) -> Any:
-    fields, params, _ = layout.choose(*identities.py_func(layout.statistic))
-    return tuple(tuple(scratch(lanes.dtype, WIDTH) for lanes in part) for part in (fields, params))
-
-
-@traced
-def _choose(layout: Layout, staged: Any, choices: Any) -> Lanes:
-    """Returns the first lane that is not valid, or `WIDTH`."""
-    rows = zip(layout.statistic.totals, staged, strict=True)
-    *choice, valid = layout.choose(*(fold_rows(total, buffer) for total, buffer in rows))
-    for buffers, values in zip(choices, choice, strict=True):
-        store_all.py_func(buffers, 0, None, values)
-    return where(valid, WIDTH, iota(WIDTH)).fold(minimum)
-
-
-@traced
-def _write_header(
-    layout: Layout, x: Buffer, data: Any, block: Lanes, length: Lanes, choices: Any, lane: Lanes
-) -> Any:
-    if data is None:
-        return None
-    header, codes = layout.split(data, block, length)
-    for field, chosen in zip(header, choices[0], strict=True):
-        field.store(0, chosen.load(lane))
-    return row_of(x, block, length), codes, tuple(param.load(lane) for param in choices[1])
-
-
-@traced
-def _write_codes(layout: Layout, block: Any, at: Lanes, count: Lanes | None) -> None:
-    if block is not None:
-        x, codes, params = block
+def _measure(statistic: Step, block: Buffer, length: Lanes) -> Partials:
+    partials = Partials(statistic)
+    for at, count in pieces(_ZERO, length, WIDTH):
         with in_sequence():
-            layout.encode_piece(x, codes, params, at, WIDTH, count)
+            values = block.load(at, WIDTH, count).to(FLOAT32)
+        partials.add(statistic.apply(Site((), at.to(UINT64) + iota(WIDTH, UINT64)), values), count)
+    return partials
+
+
+def _write(
+    layout: Layout,
+    choice: Choice,
+    x: Buffer,
+    data: Buffer,
+    first: Lanes,
+    batch: Lanes,
+    length: Lanes,
+) -> None:
+    """Writes the blocks from `first` on, each with its lane of `choice`."""
+    fields, params = _by_lane(choice.fields), _by_lane(choice.params)
+    for i in loop(_ZERO, batch):
+        header, codes = layout.split(data, first + i, length)
+        for place, field in zip(header, fields, strict=True):
+            place.store(0, field.load(i))
+        values, own_params = row_of(x, first + i, length), [param.load(i) for param in params]
+        for at, count in pieces(_ZERO, layout.positions(length), WIDTH):
+            with in_sequence():
+                layout.encode_piece(values, codes, own_params, at, WIDTH, count)
+
+
+def _by_lane(vectors: tuple[Lanes, ...]) -> list[Buffer]:
+    buffers = [scratch(vector.dtype, WIDTH) for vector in vectors]
+    store_all(buffers, 0, None, vectors)
+    return buffers

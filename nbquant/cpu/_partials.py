@@ -1,11 +1,12 @@
 """Totals in the making: a vector of partial results for each block, folded many blocks at once."""
 
+from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 from nbquant._arithmetic.step import Step, Tally, Total
 from nbquant._dtypes import INT32
-from nbquant._lanes import Buffer, Lanes, concatenate, constant, iota, scratch, traced, where
+from nbquant._lanes import Buffer, Lanes, concatenate, constant, iota, scratch, where
+from nbquant._lanes.control import Variable
 from nbquant.cpu._target import WIDTH
 
 
@@ -14,40 +15,52 @@ def folded_totals(step: Step) -> tuple[Total, ...]:
     return () if isinstance(step, Tally) else step.totals
 
 
-@traced
-def identities(step: Step) -> tuple[Lanes, ...]:
-    return tuple(constant([total.identity] * WIDTH, total.dtype) for total in folded_totals(step))
-
-
 def active(term: Lanes, count: Lanes | None, otherwise: Lanes | float) -> Lanes:
     """`term` in the first `count` lanes."""
     return term if count is None else where(iota(term.width) < count.to(INT32), term, otherwise)
 
 
-def accumulate(step: Step, partial: Any, terms: Any, count: Lanes | None) -> tuple[Lanes, ...]:
-    triples = zip(folded_totals(step), partial, terms, strict=True)
-    return tuple(t.combine(active(term, count, t.identity), old) for t, old, term in triples)
-
-
-@traced
-def staging(step: Step) -> tuple[Buffer, ...]:
-    """For each total, a square with a row for each block of a batch."""
-    squares = tuple(scratch(total.dtype, WIDTH * WIDTH) for total in folded_totals(step))
-    for square in squares:
-        # A short batch folds rows that it never filled, and those must not be undefined.
-        square.store(0, constant([0] * WIDTH * WIDTH, square.dtype))
-    return squares
-
-
-@traced
-def store_all(buffers: Any, at: Lanes | int, count: Lanes | None, values: Any) -> None:
+def store_all(
+    buffers: Sequence[Buffer], at: Lanes | int, count: Lanes | None, values: Sequence[Lanes]
+) -> None:
     for buffer, value in zip(buffers, values, strict=True):
         buffer.store(at, value.broadcast(WIDTH), count)
 
 
-def fold_rows(total: Total, square: Buffer) -> Lanes:
-    """Lane `i` of the result combines the lanes of row `i`."""
-    return fold_runs(total, [square.load(row * WIDTH, WIDTH) for row in range(WIDTH)])
+class Partials:
+    """A vector of partial results for each total of a step."""
+
+    def __init__(self, step: Step) -> None:
+        self._totals = folded_totals(step)
+        self._vectors = [Variable(constant([t.identity] * WIDTH, t.dtype)) for t in self._totals]
+
+    def add(self, terms: Sequence[Lanes], count: Lanes | None) -> None:
+        for total, vector, term in zip(self._totals, self._vectors, terms, strict=True):
+            vector.set(total.combine(active(term, count, total.identity), vector.get()))
+
+    def get(self) -> list[Lanes]:
+        return [vector.get() for vector in self._vectors]
+
+
+class Staging:
+    """For each total, a square with a row for each block of a batch."""
+
+    def __init__(self, step: Step) -> None:
+        self._totals = folded_totals(step)
+        self._squares = [scratch(total.dtype, WIDTH * WIDTH) for total in self._totals]
+        for square in self._squares:
+            # A short batch folds rows that it never filled, and those must not be undefined.
+            square.store(0, constant([0] * WIDTH * WIDTH, square.dtype))
+
+    def put(self, row: Lanes, partials: Partials) -> None:
+        store_all(self._squares, row * WIDTH, None, partials.get())
+
+    def folded(self) -> list[Lanes]:
+        """Lane `i` of each total combines the lanes of row `i`."""
+        return [
+            fold_runs(total, [square.load(row * WIDTH, WIDTH) for row in range(WIDTH)])
+            for total, square in zip(self._totals, self._squares, strict=True)
+        ]
 
 
 def fold_runs(total: Total, vectors: list[Lanes]) -> Lanes:

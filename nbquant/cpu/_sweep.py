@@ -1,18 +1,20 @@
 """The two traversals that run any `Step`: with vectors along the blocks, or across them.
 
 Both read memory once, in order, a row of the grid at a time. Their operands are a `Plan`'s
-geometry, a `Manner` and the distance to a later input to ask for, the fields of a `Job`, and the
-arrays for its totals.
+geometry, a `Manner`, the distance to a later input to ask for, a `Job`, and the arrays for its
+totals.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from nbquant._arithmetic.step import Site, Step, Tally, locate_row
-from nbquant._dtypes import INT32, INT64, UINT64
+from nbquant._arithmetic.step import Site, Tally
+from nbquant._blocks import Axis
+from nbquant._device import Job
+from nbquant._dtypes import BOOL, INT32, INT64, UINT64
 from nbquant._lanes import (
     Buffer,
     Lanes,
@@ -20,22 +22,15 @@ from nbquant._lanes import (
     clamp,
     constant,
     iota,
+    maximum,
     minimum,
     static,
-    traced,
     where,
 )
+from nbquant._lanes.control import Variable, either, loop, loop_while, pieces, when
 from nbquant.cpu._caches import Stores, finish_stores, in_sequence, prefetch, through_memory
-from nbquant.cpu._partials import (
-    accumulate,
-    active,
-    fold_rows,
-    fold_runs,
-    folded_totals,
-    identities,
-    staging,
-    store_all,
-)
+from nbquant.cpu._compiler import traced_kernel
+from nbquant.cpu._partials import Partials, Staging, active, fold_runs, folded_totals, store_all
 from nbquant.cpu._target import WIDTH
 
 #: A load may have to wait for the addresses of all earlier stores, so a tally loads many at once.
@@ -51,60 +46,6 @@ class Manner(Static):
     revisits: bool
 
 
-def along_blocks(
-    task: int,
-    geometry: Any,
-    access: Any,
-    step: Any,
-    inputs: Any,
-    outputs: Any,
-    per_block: Any,
-    uniform: Any,
-    operands: Any,
-    totals: Any,
-) -> None:
-    """For blocks that are long within a row: all the lanes of a vector share their params."""
-    share, axes = geometry
-    at, stop, totals, first, last = _claim(share, task, totals)
-    for total in range(first, last, WIDTH):
-        _reset(step, access[0], totals, total, min(last - total, WIDTH))
-    columns, length, _, index_stride = axes[-1]
-    memory = (inputs, outputs, totals, access)
-    shared, staged, width = (_load_params(uniform, 0), operands), staging(step), _width_along(step)
-    blocks_run_on, batch = len(axes) == 2 and axes[0][1] == 1, 0
-    row, column = divmod(at, columns)
-    block, index = locate_row(axes, row)
-    while at < stop:
-        origin = index - row * columns * index_stride
-        row_stop = min(at - column + columns, stop)
-        block_stop = at + length
-        if column:
-            block += column // length
-            block_stop -= column % length
-        while at < row_stop:
-            end = min(block_stop, row_stop)
-            place = (_load_params(per_block, block), shared, origin, index_stride, block)
-            partial = identities(step)
-            while at + width <= end:
-                partial = _visit_along(step, memory, place, at, None, partial)
-                at += width
-            if at < end:
-                partial = _visit_along(step, memory, place, at, end - at, partial)
-            store_all(staged, batch * WIDTH, None, partial)
-            at = end
-            block_stop += length
-            block += 1
-            batch += 1
-            # Totals are folded for a vector's worth of consecutive blocks at once.
-            if batch == WIDTH or at == stop or (at == row_stop and not blocks_run_on):
-                _fold_into(step, memory, block - batch, batch, staged)
-                batch = 0
-        row += 1
-        column = 0
-        block, index = (block, index + axes[0][3]) if blocks_run_on else locate_row(axes, row)
-    _finish(access[0])
-
-
 @static
 class Short(Static):
     """A block length below two vectors. Knowing it lets fixed shuffles map lanes to blocks."""
@@ -114,119 +55,175 @@ class Short(Static):
     rows: int = 1
 
 
-def across_blocks(
-    task: int,
-    geometry: Any,
-    access: Any,
-    step: Any,
-    inputs: Any,
-    outputs: Any,
-    per_block: Any,
-    uniform: Any,
-    operands: Any,
-    totals: Any,
-    short: Any,
-) -> None:
+@traced_kernel
+def along_blocks(task: Lanes, *operands: Any) -> None:
+    """For blocks that are long within a row: all the lanes of a vector share their params."""
+    sweep = _Sweep(task, *operands)
+    step, axes, start, stop = sweep.job.step, sweep.axes, sweep.start, sweep.stop
+    columns, length, _, index_stride = axes[-1]
+    width = _TALLY_WIDTH if isinstance(step, Tally) and step.is_brief else WIDTH
+    blocks_run_on = axes[0].block == 1 if len(axes) == 2 else constant(False, BOOL)
+    staging, batch = Staging(step), Variable(constant(0, INT64))
+    row, first_column = Variable(start // columns), start % columns
+    block, index = map(Variable, _locate_row(axes, row.get()))
+    block.set(block.get() + first_column // length)
+    first_block_start = Variable(start - first_column % length)
+    for row_start in loop(where(start < stop, start - first_column, stop), stop, columns):
+        row_stop, origin = (
+            minimum(row_start + columns, stop),
+            index.get() - row_start * index_stride,
+        )
+        for block_start in loop(first_block_start.get(), row_stop, length):
+            end, partials = minimum(block_start + length, row_stop), Partials(step)
+            params = [param and param.load(block.get()) for param in sweep.job.per_block]
+            for at, count in pieces(maximum(block_start, start), end, width):
+                partials.add(sweep.visit(params, origin, block.get(), at, count, width), count)
+            staging.put(batch.get(), partials)
+            block.set(block.get() + 1)
+            batch.set(batch.get() + 1)
+            # Totals are folded for a vector's worth of consecutive blocks at once.
+            with when((batch.get() == WIDTH) | (end == stop) | (end == row_stop) & ~blocks_run_on):
+                sweep.add_totals(block.get() - batch.get(), batch.get(), staging.folded())
+                batch.set(0)
+        first_block_start.set(row_stop)
+        row.set(row.get() + 1)
+        with either(blocks_run_on) as (running_on, otherwise):
+            with running_on:
+                index.set(index.get() + axes[0].index_stride)
+            with otherwise:
+                for variable, value in zip(
+                    (block, index), _locate_row(axes, row.get()), strict=True
+                ):
+                    variable.set(value)
+    finish_stores(sweep.manner.stores)
+
+
+@traced_kernel
+def across_blocks(task: Lanes, short: Short, *operands: Any) -> None:
     """For blocks that are short within a row: takes a vector's worth of blocks at a time."""
-    share, axes = geometry
-    at, stop, totals, first, last = _claim(share, task, totals)
-    for total in range(first, last, WIDTH):
-        _reset(step, access[0], totals, total, min(last - total, WIDTH))
-    columns, _, _, index_stride = axes[-1]
-    memory = (inputs, outputs, totals, access)
-    shared, length = (_load_params(uniform, 0), operands), _length_of(short)
+    sweep = _Sweep(task, *operands)
+    axes, (columns, _, _, index_stride) = sweep.axes, sweep.axes[-1]
     # A block that two tasks share goes to the second.
-    at -= at % columns % length
-    if stop < share[0]:
-        stop -= stop % columns % length
-    row, column = divmod(at, columns)
-    while at < stop:
-        block, index = locate_row(axes, row)
-        block += column // length
-        place = (per_block, shared, index - row * columns * index_stride, index_stride)
-        row_stop = min(at - column + columns, stop)
-        more = _more_rows(short, axes, row, column, (stop - at) // columns)
-        while at + WIDTH * length <= row_stop:
-            _visit_across(step, short, memory, place, block, (at, more, columns), None)
-            at += WIDTH * length
-            block += WIDTH
-        if at < row_stop:
-            _visit_across(step, short, memory, place, block, (at, more, columns), row_stop - at)
-        at = row_stop + more * columns
-        row += 1 + more
-        column = 0
-    _finish(access[0])
+    start, stop = (end - end % columns % short.length for end in (sweep.start, sweep.stop))
+    row, next_start = Variable(start // columns), Variable(start)
+    for _ in loop_while(lambda: next_start.get() < stop):
+        start, row_start = next_start.get(), row.get() * columns
+        first_block, index = _locate_row(axes, row.get())
+        block = Variable(first_block + (start - row_start) // short.length)
+        more = where(start == row_start, _more_rows(short, axes, row.get(), stop - start), 0)
+        for at, count in pieces(start, minimum(row_start + columns, stop), WIDTH * short.length):
+            starts = [at + minimum(more, each) * columns for each in range(short.rows)]
+            _visit_across(
+                sweep, short, index - row_start * index_stride, block.get(), starts, count
+            )
+            block.set(block.get() + WIDTH)
+        row.set(row.get() + 1 + more)
+        next_start.set(row.get() * columns)
+    finish_stores(sweep.manner.stores)
 
 
-@traced
-def _finish(manner: Manner) -> None:
-    finish_stores.py_func(manner.stores)
+class _Sweep:
+    """A task's elements, from `start` to `stop`, and its own copy of the totals."""
+
+    def __init__(
+        self, task: Lanes, geometry: Any, manner: Manner, lookahead: Any, job: Any, totals: Any
+    ) -> None:
+        (size, span, piece, piece_count, total_size, total_span), axes = geometry
+        self.axes: list[Any] = [Axis(*axis) for axis in axes]
+        self.manner, self.job, self._lookahead = manner, Job(*job), lookahead
+        group, part = task // piece_count, task % piece_count
+        self.start = minimum(group * span + part * piece, size)
+        self.stop = minimum(minimum(self.start + piece, (group + 1) * span), size)
+        self._totals = [total.view(total.dtype, part * total_size) for total in totals]
+        self._uniform = [p.load(0) if isinstance(p, Buffer) else p for p in self.job.uniform]
+        if manner.revisits:
+            self._reset(group * total_span, minimum((group + 1) * total_span, total_size))
+
+    def _reset(self, first: Lanes, last: Lanes) -> None:
+        for at in loop(first, last, WIDTH):
+            for total, buffer in zip(self.job.step.totals, self._totals, strict=True):
+                identities = constant([total.identity] * WIDTH, total.dtype)
+                buffer.store(at, identities, minimum(last - at, WIDTH))
+
+    def visit(
+        self, params: Any, origin: Lanes, block: Lanes, at: Lanes, count: Any, width: int = WIDTH
+    ) -> Sequence[Lanes]:
+        """Applies the step to one vector, or to its first `count` lanes, and returns the terms.
+
+        `origin` is the C-order index that element 0 would have, were the row to reach back to it.
+        """
+        step, inputs, outputs, _, _, operands = self.job
+        stride, dtype = self.axes[-1].index_stride, self.manner.positions
+        position = (origin + at * stride).to(dtype) + iota(width, dtype) * stride.to(dtype)
+        if self._lookahead is not None:
+            prefetch(inputs[0], at + self._lookahead)
+        with in_sequence():
+            values = [buffer.load(at, width, count) for buffer in inputs]
+        results = step.apply(
+            Site((*params, *self._uniform), position.to(UINT64), operands), *values
+        )
+        if isinstance(step, Tally):
+            counts = self._totals[0].view(INT64, block[0] * step.bins)
+            for bin, weight in results:
+                # Idle lanes add nothing to the first lane's block, which is this task's to write.
+                index = active((block - block[0]).to(INT32) * step.bins + bin, count, 0)
+                _scatter_add(counts, index, active(weight, count, 0))
+            return ()
+        with in_sequence(self.manner.stores):
+            store_all(outputs, at, count, results[: len(outputs)])
+        return results[len(outputs) :]
+
+    def add_totals(self, block: Lanes, count: Lanes | None, folded: Iterable[Lanes]) -> None:
+        """`folded` has a lane for each block from `block` on."""
+        totals = folded_totals(self.job.step)
+        for total, buffer, lanes in zip(totals, self._totals, folded, strict=False):
+            if self.manner.revisits:
+                lanes = total.combine(buffer.load(block, WIDTH, count), lanes)
+            with in_sequence():
+                buffer.store(block, lanes, count)
 
 
-@traced
-def _claim(share: Any, task: Lanes, totals: Any) -> tuple[Any, ...]:
-    """The task's elements, its own copy of the totals, and the range of them that it fills."""
-    size, span, piece, pieces, total_size, total_span = share
-    group, part = task // pieces, task % pieces
-    start = minimum(group * span + part * piece, size)
-    stop = minimum(minimum(start + piece, (group + 1) * span), size)
-    own = tuple(total.view(total.dtype, part * total_size) for total in totals)
-    return start, stop, own, group * total_span, minimum((group + 1) * total_span, total_size)
+def _locate_row(axes: Any, row: Lanes) -> tuple[Lanes, Lanes]:
+    """The first block, and the C-order index of the first element, of a row along the last axis."""
+    row = row.to(UINT64)
+    block = index = constant(0, UINT64)
+    for position in reversed(range(len(axes) - 1)):
+        length, size, block_stride, index_stride = (n.to(UINT64) for n in axes[position])
+        row, coordinate = (row // length, row % length) if position else (row, row)
+        block += coordinate // size * block_stride
+        index += coordinate * index_stride
+    return block.to(INT64), index.to(INT64)
 
 
-@traced
-def _reset(step: Step, manner: Manner, totals: Any, at: Lanes, count: Lanes) -> None:
-    for total, buffer in zip(step.totals, totals if manner.revisits else (), strict=False):
-        buffer.store(at, constant([total.identity] * WIDTH, total.dtype), count)
-
-
-@traced
-def _load_params(params: Any, block: Lanes) -> tuple[Any, ...]:
-    return tuple(param.load(block) if isinstance(param, Buffer) else param for param in params)
-
-
-@traced
-def _width_along(step: Step) -> Lanes:
-    return constant(_TALLY_WIDTH if isinstance(step, Tally) and step.is_brief else WIDTH, INT64)
-
-
-@traced
-def _length_of(short: Short) -> Lanes:
-    return constant(short.length, INT64)
-
-
-@traced
-def _more_rows(short: Short, axes: Any, row: Lanes, column: Lanes, whole_rows: Lanes) -> Lanes:
+def _more_rows(short: Short, axes: Any, row: Lanes, elements_left: Lanes) -> Lanes:
     """How many of the next rows have the same blocks as this one, and are to be taken with it."""
     if short.rows == 1:
         return constant(0, INT64)
     length, block, _, _ = axes[-2]
     place = row % length
-    rows = minimum(minimum(block - place % block, length - place), whole_rows)
-    return where(column == 0, clamp(rows, 1, short.rows) - 1, 0)
+    rows = minimum(minimum(block - place % block, length - place), elements_left // axes[-1].length)
+    return clamp(rows, 1, short.rows) - 1
 
 
-def _visit(step: Step, memory: Any, place: Any, at: Lanes, count: Any, width: int = WIDTH) -> Any:
-    """Applies the step to one vector, or to its first `count` lanes, and returns the terms."""
-    inputs, outputs, totals, (manner, lookahead) = memory
-    params, (uniform, operands), origin, index_stride, block = place
-    first, stride = (n.to(manner.positions) for n in (origin + at * index_stride, index_stride))
-    index = (first + iota(width, manner.positions) * stride).to(UINT64)
-    if lookahead is not None:
-        prefetch.py_func(inputs[0], at + lookahead)
+def _visit_across(
+    sweep: _Sweep, short: Short, origin: Lanes, block: Lanes, starts: list[Lanes], count: Any
+) -> None:
+    """Visits `WIDTH` blocks, or those that hold the first `count` elements, from each start."""
+    step, length = sweep.job.step, short.length
+    blocks = None if count is None else (count + (length - 1)) // length
     with in_sequence():
-        values = [buffer.load(at, width, count) for buffer in inputs]
-    results = step.apply(Site((*params, *uniform), index, operands), *values)
-    if isinstance(step, Tally):
-        counts = totals[0].view(INT64, block[0] * step.bins)
-        for bin, weight in results:
-            # Idle lanes add nothing to the first lane's block, which is this task's to write.
-            index = active((block - block[0]).to(INT32) * step.bins + bin, count, 0)
-            _scatter_add(counts, index, active(weight, count, 0))
-        return ()
-    with in_sequence(manner.stores):
-        store_all.py_func(outputs, at, count, results[: len(outputs)])
-    return results[len(outputs) :]
+        loaded = [param and param.load(block, WIDTH, blocks) for param in sweep.job.per_block]
+    vectors = []
+    for offset in range(0, WIDTH * length, WIDTH):
+        owners = [i // length for i in range(offset, offset + WIDTH)]
+        params = [None if param is None else param[owners] for param in loaded]
+        left = None if count is None else clamp(count - offset, 0, WIDTH)
+        owner, partials = block + constant(owners, INT64), Partials(step)
+        for start in starts:
+            partials.add(sweep.visit(params, origin, owner, start + offset, left), left)
+        vectors.append(partials.get())
+    by_total = map(list, zip(*vectors, strict=True))
+    sweep.add_totals(block, blocks, map(fold_runs, folded_totals(step), by_total))
 
 
 def _scatter_add(counts: Buffer, index: Lanes, weight: Lanes) -> None:
@@ -235,48 +232,3 @@ def _scatter_add(counts: Buffer, index: Lanes, weight: Lanes) -> None:
         # Several positions are read ahead, for the same reason as with `_TALLY_WIDTH`.
         for position in list(islice(positions, 8)):
             counts.store(position, counts.load(position) + next(amounts))
-
-
-@traced
-def _visit_along(step: Step, memory: Any, place: Any, at: Lanes, count: Any, partial: Any) -> Any:
-    width = _width_along.py_func(step).value.constant
-    return accumulate(step, partial, _visit(step, memory, place, at, count, width), count)
-
-
-@traced
-def _fold_into(step: Step, memory: Any, block: Lanes, count: Lanes, staged: Any) -> None:
-    _add_totals(step, memory, block, count, map(fold_rows, folded_totals(step), staged))
-
-
-def _add_totals(step: Step, memory: Any, block: Lanes, count: Any, folded: Iterable[Lanes]) -> None:
-    _, _, buffers, (manner, _) = memory
-    for total, buffer, lanes in zip(folded_totals(step), buffers, folded, strict=False):
-        if manner.revisits:
-            lanes = total.combine(buffer.load(block, WIDTH, count), lanes)
-        with in_sequence():
-            buffer.store(block, lanes, count)
-
-
-@traced
-def _visit_across(
-    step: Step, short: Short, memory: Any, place: Any, block: Lanes, rows: Any, count: Any
-) -> None:
-    """Visits `WIDTH` blocks, or those that hold the first `count` elements, in each row."""
-    (per_block, *common), (at, more, columns) = place, rows
-    length = short.length
-    blocks = None if count is None else (count + (length - 1)) // length
-    with in_sequence():
-        loaded = [param and param.load(block, WIDTH, blocks) for param in per_block]
-    vectors = []
-    for start in range(0, WIDTH * length, WIDTH):
-        owners = [i // length for i in range(start, start + WIDTH)]
-        params = [None if param is None else param[owners] for param in loaded]
-        left = None if count is None else clamp(count - start, 0, WIDTH)
-        site = (params, *common, block + constant(owners, INT64))
-        partial = identities.py_func(step)
-        for row in range(short.rows):
-            first = at + start + minimum(more, row) * columns
-            partial = accumulate(step, partial, _visit(step, memory, site, first, left), left)
-        vectors.append(partial)
-    by_total = map(list, zip(*vectors, strict=True))
-    _add_totals(step, memory, block, blocks, map(fold_runs, folded_totals(step), by_total))

@@ -4,16 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._dtypes import INT64
-from nbquant._lanes import Buffer, Lanes, constant, traced
+from nbquant._lanes import Buffer, Lanes, minimum
+from nbquant._lanes.control import loop, pieces
 from nbquant._layouts.bits import RowStep
-from nbquant.cpu._caches import (
-    Stores,
-    finish_stores,
-    in_sequence,
-    stores_for,
-)
-from nbquant.cpu._compiler import bind
+from nbquant.cpu._caches import Stores, finish_stores, in_sequence, stores_for
+from nbquant.cpu._compiler import bind, traced_kernel
 from nbquant.cpu._launch import launch
 from nbquant.cpu._plan import TASK_SIZE
 from nbquant.cpu._target import WIDTH
@@ -23,46 +18,26 @@ def transcode(
     step: RowStep, source: np.ndarray, destination: np.ndarray, rows: int, columns: int
 ) -> None:
     if rows and columns:
-        rows_per_task, pieces = max(TASK_SIZE // columns, 1), -(-columns // TASK_SIZE)
-        share = (rows, columns, rows_per_task, TASK_SIZE, pieces)
+        rows_per_task, parts = max(TASK_SIZE // columns, 1), -(-columns // TASK_SIZE)
+        share = (rows, columns, rows_per_task, parts)
         stage = bind(_kernel, step, stores_for((destination,)), share, source, destination)
-        launch(-(-rows // rows_per_task) * pieces, rows * columns, stage)
+        launch(-(-rows // rows_per_task) * parts, rows * columns, stage)
 
 
-def _kernel(task: int, step: Any, stores: Any, share: Any, source: Any, destination: Any) -> None:
-    """Task `t` takes piece `t % pieces` of each row in group `t // pieces`."""
-    rows, columns, rows_per_task, piece, pieces = share
-    group, part = divmod(task, pieces)
-    width, positions = _row_geometry(step, columns)
-    stop = min((part + 1) * piece, positions)
-    for row in range(group * rows_per_task, min((group + 1) * rows_per_task, rows)):
-        opened = _open_row(step, source, destination, row, columns)
-        at = part * piece
-        while at + width <= stop:
-            _apply_row(step, stores, opened, at, None)
-            at += width
-        if at < stop:
-            _apply_row(step, stores, opened, at, stop - at)
+@traced_kernel
+def _kernel(
+    task: Lanes, step: RowStep, stores: Stores, share: Any, source: Buffer, destination: Buffer
+) -> None:
+    """Task `t` takes part `t % parts` of each row in group `t // parts`."""
+    rows, columns, rows_per_task, parts = share
+    group, part = task // parts, task % parts
+    width, stop = (
+        WIDTH * step.widest // 16,
+        minimum((part + 1) * TASK_SIZE, step.positions(columns)),
+    )
+    for row in loop(group * rows_per_task, minimum((group + 1) * rows_per_task, rows)):
+        opened = step.open(source, destination, row, columns)
+        for at, count in pieces(minimum(part * TASK_SIZE, stop), stop, width):
+            with in_sequence(stores):
+                step.apply(opened, at, width, count)
     finish_stores(stores)
-
-
-def _row_width(step: RowStep) -> int:
-    return WIDTH * step.widest // 16
-
-
-@traced
-def _row_geometry(step: RowStep, columns: Lanes) -> tuple[Lanes, Lanes]:
-    return constant(_row_width(step), INT64), step.positions(columns)
-
-
-@traced
-def _open_row(
-    step: RowStep, source: Buffer, destination: Buffer, row: Lanes, columns: Lanes
-) -> Any:
-    return step.open(source, destination, row, columns)
-
-
-@traced
-def _apply_row(step: RowStep, stores: Stores, opened: Any, at: Lanes, count: Lanes | None) -> None:
-    with in_sequence(stores):
-        step.apply(opened, at, _row_width(step), count)

@@ -13,11 +13,12 @@ from nbquant._arithmetic.step import Site
 from nbquant._device import Bags
 from nbquant._dtypes import FLOAT32, INT64, UINT64
 from nbquant._lanes import Buffer, Lanes, constant, iota, where
+from nbquant._lanes.control import Variable, either, loop, when
 from nbquant._layouts.bags import bag_span, table_row
 from nbquant._layouts.bits import RowStep, row_of
 from nbquant._layouts.layout import Layout
 from nbquant.cuda._compiler import thrifty
-from nbquant.cuda._control import Variable, each_thread, either, loop, loop_ahead, when
+from nbquant.cuda._control import each_thread, loop_ahead
 from nbquant.cuda._divisor import Divisor
 from nbquant.cuda._emitter import VECTOR_BYTES
 from nbquant.cuda._plan import Seating
@@ -118,7 +119,7 @@ def embedding_bag(
     def ask_for(i: Lanes, part: Lanes, at: Lanes, all_valid: Variable) -> Lanes:
         """Starts to fetch a piece of the row that index `i` names, and returns its block."""
         with aligned_items():
-            row, exists = table_row.py_func(bags.indices, i, rows)
+            row, exists = table_row(bags.indices, i, rows)
         all_valid.set(all_valid.get() & exists)
         block = row * blocks_per_row.value + part
         header, codes = layout.split(data, block, length)
@@ -130,7 +131,7 @@ def embedding_bag(
         block_of_y, piece = pieces.divide(number)
         bag, part = blocks_per_row.divide(block_of_y)
         with aligned_items():
-            start, stop, valid = bag_span.py_func(bags.offsets, bag, bag_count, index_count)
+            start, stop, valid = bag_span(bags.offsets, bag, bag_count, index_count)
         at, all_valid = piece * WIDTH, Variable(valid)
         share = 1.0 / (stop - start).to(FLOAT32)
 

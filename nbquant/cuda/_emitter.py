@@ -45,6 +45,8 @@ class GpuEmitter(Emitter):
 
     converts_half = True
     has_divider = False
+    # Most loops here turn a few times, and unrolling one costs a 64-bit division to count them.
+    unrolls = False
     #: What the address of the next access is known to be a multiple of, if anything.
     alignment: int | None = None
     _pairs: Mapping[str, _Conversion] = {}

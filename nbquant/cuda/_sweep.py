@@ -9,8 +9,8 @@ from nbquant._arithmetic.step import Site, Step, Tally
 from nbquant._device import Job
 from nbquant._dtypes import COMPUTE_DTYPE, INT64, UINT32, UINT64
 from nbquant._lanes import Buffer, Lanes, concatenate, constant, iota
+from nbquant._lanes.control import Variable, loop, when
 from nbquant.cuda._compiler import thrifty
-from nbquant.cuda._control import Variable, loop, when
 from nbquant.cuda._divisor import Divisor, unravel
 from nbquant.cuda._plan import Plan
 from nbquant.cuda._target import (

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 from nbquant._arithmetic.step import Step
 from nbquant._dtypes import INT32, UINT8, UINT64
 from nbquant._lanes import Buffer, Lanes, constant, iota, maximum, minimum, where
-from nbquant.cuda._control import Variable, loop, when
+from nbquant._lanes.control import Variable, loop, when
 from nbquant.cuda._divisor import unravel
 from nbquant.cuda._plan import Plan, Seating
 from nbquant.cuda._target import (

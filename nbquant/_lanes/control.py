@@ -1,0 +1,82 @@
+"""Loops, branches and variables for traced kernels.
+
+A traced body runs once, while the kernel compiles. A value that a loop or a branch changes must
+live in a `Variable`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from numba.core import cgutils
+
+from nbquant._lanes.emitter import current_emitter
+from nbquant._lanes.values import Lanes, constant
+
+
+class Variable:
+    def __init__(self, initial: Lanes) -> None:
+        self._dtype, self._width = initial.dtype, initial.width
+        self._slot = cgutils.alloca_once(current_emitter().builder, initial.value.type)
+        self.set(initial)
+
+    def get(self) -> Lanes:
+        return Lanes(current_emitter().builder.load(self._slot), self._dtype)
+
+    def set(self, value: Lanes | int) -> None:
+        lanes = value if isinstance(value, Lanes) else constant(value, self._dtype)
+        current_emitter().builder.store(lanes.broadcast(self._width).value, self._slot)
+
+
+def when(condition: Lanes) -> AbstractContextManager[Any]:
+    """`with when(condition):` is the kernel's `if`."""
+    return current_emitter().builder.if_then(condition.value)
+
+
+def either(condition: Lanes) -> AbstractContextManager[Any]:
+    """Gives two context managers: one for the `if`, one for the `else`."""
+    return current_emitter().builder.if_else(condition.value)
+
+
+def loop_while(condition: Callable[[], Lanes]) -> Iterator[None]:
+    """`for _ in loop_while(...)` is the kernel's `while`."""
+    emitter = current_emitter()
+    builder = emitter.builder
+    test, body, done = (builder.append_basic_block(name) for name in ("test", "body", "done"))
+    builder.branch(test)
+    builder.position_at_end(test)
+    builder.cbranch(condition().value, body, done)
+    builder.position_at_end(body)
+    yield
+    back_edge = builder.branch(test)
+    builder.position_at_end(done)
+    if not emitter.unrolls:
+        module = builder.module
+        loop_id = module.add_metadata([f"loop {len(module.metadata)}"])
+        loop_id.operands = (loop_id, module.add_metadata(["llvm.loop.unroll.disable"]))
+        back_edge.set_metadata("llvm.loop", loop_id)
+
+
+def loop(start: Lanes, stop: Lanes | int, step: Lanes | int | None = 1) -> Iterator[Lanes]:
+    """`for i in loop(...)` is the kernel's `range`. With `step=None`, `i` doubles each time."""
+    counter = Variable(start)
+    for _ in loop_while(lambda: counter.get() < stop):
+        index = counter.get()
+        yield index
+        following = index + (index if step is None else step)
+        if current_emitter().unrolls:
+            # LLVM can only count the turns of a loop whose counter does not wrap.
+            following.value.flags.append("nsw")
+        counter.set(following)
+
+
+def pieces(start: Lanes, stop: Lanes, width: int) -> Iterator[tuple[Lanes, Lanes | None]]:
+    """Cuts a range into whole pieces, which have no count, and then any shorter one, which has.
+
+    The body is traced once for each. `start` is at most `stop`.
+    """
+    rest = ((stop - start).bits % width).view(start.dtype)
+    for at in loop(start, stop - rest, width):
+        yield at, None
+    with when(rest > 0):
+        yield stop - rest, rest
