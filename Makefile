@@ -4,13 +4,30 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-cuda lint bench bench-cuda peers
+.PHONY: demo test test-x86 test-arm test-cuda lint bench bench-cuda peers
 
 demo: $(VENV)/.has-core
 	$(RUN) -m nbquant report
 
 test: $(VENV)/.has-test
 	$(PYTEST) $(ARGS)
+
+# The table of kernel families, for other CPUs. What this one cannot run is only compiled.
+AVX2 := +avx,+avx2,+bmi,+bmi2,+f16c,+fma
+AVX512 := $(AVX2),+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl
+AVX_VNNI := $(AVX2),+avxvnni
+AVX512_VNNI := $(AVX512),+avx512vnni,+avx512bf16
+table_for = NUMBA_CPU_NAME=$1 NUMBA_CPU_FEATURES=$2 $(PYTEST) tests/targets $(ARGS)
+
+test-x86: $(VENV)/.has-test
+	$(call table_for,generic,)
+	$(call table_for,haswell,$(AVX2))
+	$(call table_for,x86-64-v3,$(AVX_VNNI))
+	$(call table_for,skylake-avx512,$(AVX512))
+	$(call table_for,x86-64-v4,$(AVX512_VNNI))
+
+test-arm: $(VENV)-arm/python
+	$< -m pytest -q -n auto --dist worksteal tests/targets $(ARGS)
 
 # The compiled kernels run in an interpreter, and then on a GPU if there is one.
 test-cuda: $(VENV)/.has-test-cuda
@@ -33,6 +50,9 @@ peers: $(VENV)/.has-peers
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)-arm/python: pyproject.toml tests/targets/install-arm | $(RUN)
+	tests/targets/install-arm $(@D) $(RUN)
 
 $(VENV)/.has-core: pyproject.toml | $(RUN)
 	$(RUN) -m pip install -q -e .
