@@ -14,10 +14,12 @@ from nbquant._arithmetic.codes import IntCodes
 from nbquant._arithmetic.elementwise import RuleStep
 from nbquant._arithmetic.step import Site
 from nbquant._arrays import Source
-from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64
+from nbquant._device import Device
+from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
 from nbquant._formats import Int, int8, int32, uint2, uint4, uint8
 from nbquant._lanes import Lanes, fma, isnan, static, where
 from nbquant._qparams import QParams, Quantized
+from nbquant._scale_checks import host_numbers
 
 __all__ = [
     "fake_quantize_per_channel_affine",
@@ -57,7 +59,10 @@ def quantize_per_channel(
 def fake_quantize_per_tensor_affine(
     input: Any, scale: Any, zero_point: Any, quant_min: int, quant_max: int
 ) -> Any:
-    """Rounds to the codes from `quant_min` to `quant_max`, and back. It records no gradient."""
+    """Rounds to the codes from `quant_min` to `quant_max`, and back. It records no gradient.
+
+    A float zero point loses its fraction, here and in every operator that is per tensor.
+    """
     qp = _per_tensor(_between(quant_min, quant_max), scale, zero_point)
     return _fake_quantize(Source("input", input), qp, FLOAT32)
 
@@ -69,7 +74,7 @@ def fake_quantize_per_channel_affine(
     source, axis = Source("input", input), _checks.integer("axis", axis)
     format = _between(quant_min, quant_max)
     qp = QParams(format, scale, zero_point, axis=axis, arithmetic="reciprocal")
-    return _fake_quantize(source, qp, source.compute_dtype)
+    return _fake_quantize(source, qp, source.compute_dtype, per_channel=True)
 
 
 def fake_quantize_per_tensor_affine_forward(
@@ -103,14 +108,16 @@ def fake_quantize_per_tensor_affine_backward(
 class _FakeQuantize(RuleStep):
     """Like the core's, but for the precision in which PyTorch takes each step."""
 
-    #: The dtype in which a code is scaled back, unless its zero point is a float.
+    #: The dtype in which a code is scaled back, unless it is per channel with a float zero point.
     product: np.dtype
+    #: Only these operators add a float zero point before they round.
+    per_channel: bool
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
         (scale, zero), format, product = site.params[:2], self.rule.format, self.product
         assert isinstance(format, Int)
         reciprocal = (1.0 / scale).to(x.dtype)
-        if zero is None or zero.dtype.kind != "f":
+        if zero is None or zero.dtype.kind != "f" or not self.per_channel:
             steps, offset = x * reciprocal, zero
         else:
             steps, offset, product = fma(x, reciprocal, zero.to(x.dtype)).to(FLOAT32), None, FLOAT64
@@ -121,9 +128,11 @@ class _FakeQuantize(RuleStep):
         return (where(isnan(x), x, y.to(x.dtype)),)
 
 
-def _fake_quantize(source: Source, qp: QParams, product: np.dtype) -> Any:
+def _fake_quantize(
+    source: Source, qp: QParams, product: np.dtype, per_channel: bool = False
+) -> Any:
     y = source.result(source.array.dtype)
-    _run(_FakeQuantize(qp._rule, product), source, qp, (y,))
+    _run(_FakeQuantize(qp._rule, product, per_channel), source, qp, (y,))
     return source.deliver(y)
 
 
@@ -151,9 +160,21 @@ def _unsigned(num_bits: Any, scale: Any, zero_point: Any) -> QParams:
 def _per_tensor(
     format: Int, scale: Any, zero_point: Any, arithmetic: str = "reciprocal"
 ) -> QParams:
-    # PyTorch's observers give tensors of shape (1,).
-    numbers = (x[0] if getattr(x, "shape", None) == (1,) else x for x in (scale, zero_point))
-    return QParams(format, *numbers, arithmetic=arithmetic)
+    home, scale = _one_number("scale", scale)
+    zero = _one_number("zero_point", zero_point)[1]
+    if not np.can_cast(zero.dtype, INT64, "same_kind"):
+        zero = np.trunc(zero.astype(FLOAT64))
+        # Beyond the codes it stays a float, since `QParams` take no such integer.
+        zero = zero.astype(INT64) if format.min <= zero <= format.max else zero
+    return QParams(format, home.export(home.upload(scale)), zero, arithmetic=arithmetic)
+
+
+def _one_number(name: str, value: Any) -> tuple[Device, np.ndarray]:
+    """PyTorch takes a tensor of any shape that has one element, and its observers give (1,)."""
+    home, array = host_numbers(name, value)
+    if array.size != 1:
+        raise ValueError(f"{name} must be one number, not shape {array.shape}")
+    return home, array.reshape(())
 
 
 def _is_delayed(quant_delay: Any, iter: Any) -> bool:

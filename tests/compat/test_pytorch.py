@@ -7,7 +7,7 @@ from nbquant.compat import pytorch
 from nbquant.compat.pytorch import fake_quantize_per_tensor_affine_backward as backward
 from nbquant.compat.pytorch import fake_quantize_per_tensor_affine_forward as forward
 from tests.data import make_torch_vectors as vectors
-from tests.support import assert_same, normal, to_torch
+from tests.support import assert_same, normal, tie_heavy, to_torch
 
 
 def check(device, case, x, scale, zero_point, values, codes=None):
@@ -40,6 +40,52 @@ def test_torchs_tensors_and_dtypes_are_accepted():
     for dtype in torch.quint8, torch.uint8:
         codes = pytorch.quantize_per_tensor(x, scale[0], zero_point[0], dtype).codes
         assert codes.tolist() == (y / 0.1 + 3).round().tolist()
+
+
+def test_a_float_zero_point_per_tensor_loses_its_fraction():
+    x, scale, zero_point = np.float32([0.04, 0.05, 0.15, 0.26]), [0.1], [3.6]
+    y = pytorch.fake_quantize_per_tensor_affine(x, scale, zero_point, -128, 127)
+    assert_same(y, np.float32([0, 0, 0.2, 0.3]))
+    x = np.float32([-0.34, -0.36, 25.24, 25.26])
+    assert_same(forward(x, 0.1, 3.6), forward(x, 0.1, 3))
+    assert backward(x, np.ones_like(x), 0.1, 3.6).tolist() == [1, 0, 1, 0]
+
+
+#: Each zero point's value, dtype and shape.
+ZERO_POINTS = [
+    (3.6, "float32", (1,)),
+    (-3.6, "float32", ()),
+    (3.0, "float32", ()),
+    (4.5, "float16", (1, 1)),
+    (127.5, "float32", ()),
+    (3, "int32", (1, 1)),
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(("zero", "dtype", "shape"), ZERO_POINTS)
+def test_qparams_that_are_tensors(zero, dtype, shape):
+    torch = pytest.importorskip("torch", minversion="2.13")
+    x = to_torch(tie_heavy(nq.QParams("int8", 0.1), (2, 500), "float32", edges=[0.0, 60.0, -60.0]))
+    scale, zero = torch.full(shape, 0.1), torch.full(shape, zero, dtype=getattr(torch, dtype))
+    # Per channel, torch rounds near ties differently if the zero point is float16.
+    zeros = zero.flatten().repeat(2)
+    per_channel = scale.flatten().repeat(2), zeros.float() if dtype == "float16" else zeros, 0
+    for name, qparams in ("per_tensor", (scale, zero)), ("per_channel", per_channel):
+        ours, theirs = (getattr(library, f"quantize_{name}") for library in (pytorch, torch))
+        q, expected = ours(x, *qparams, torch.qint8), theirs(x, *qparams, torch.qint8)
+        assert torch.equal(q.codes, expected.int_repr())
+        assert torch.equal(nq.dequantize(*q), expected.dequantize())
+        ours, theirs = (getattr(lib, f"fake_quantize_{name}_affine") for lib in (pytorch, torch))
+        assert torch.equal(ours(x, *qparams, -128, 127), theirs(x, *qparams, -128, 127))
+
+
+def test_a_float_zero_point_may_lie_beyond_the_codes():
+    torch = pytest.importorskip("torch")
+    x = to_torch(tie_heavy(nq.QParams("int8", 0.1), (500,), "float32", edges=[-60.0]))
+    arguments = x, torch.tensor(0.1), torch.tensor(201.7), -128, 127
+    expected = torch.fake_quantize_per_tensor_affine(*arguments)
+    assert torch.equal(pytorch.fake_quantize_per_tensor_affine(*arguments), expected)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +137,8 @@ def test_quant_delay_includes_its_last_iteration(device, quant_delay, iter, dela
         (forward, (1, 0, 33), "num_bits must be from 1 to 32"),
         (forward, (1, -1), "zero_point must be from 0 to 255"),
         (forward, (0, 0, 8, 5, 0), "scale must be positive"),
+        (forward, (1, np.nan), "zero_point must be finite"),
+        (forward, ([1, 1], 0), "scale must be one number"),
         (forward, (1, 0, 8, -1), "quant_delay must be at least 0"),
         (forward, (1, 0, 8, 1, -1), "iter must be at least 0"),
         (backward, (normal(2), 1, 0), "must have shape"),
