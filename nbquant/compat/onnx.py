@@ -2,11 +2,12 @@
 
 Where onnxruntime and ONNX's reference round differently, these have onnxruntime's bits. An
 attribute that names a type takes a `TensorProto` number or a dtype. `onnx` itself is not needed.
+ONNX puts no limit on a scale, unlike `QParams`: it may be negative, zero, infinite or NaN.
 """
 
 import numbers
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import ml_dtypes
 import numpy as np
@@ -29,7 +30,8 @@ from nbquant._dtypes import (
 from nbquant._formats import Float, as_format
 from nbquant._frameworks import is_instance, library_of
 from nbquant._qparams import QParams, Quantized
-from nbquant._scale_checks import positive_float32
+from nbquant._scale_checks import host_numbers
+from nbquant.cpu._device import HOST
 from nbquant.nn import QConv2d
 from nbquant.nn._layers import matmul, matmul_shape
 from nbquant.nn._operands import activation, host_array, weight
@@ -83,16 +85,17 @@ def quantize_linear(
     if not isinstance(saturate, bool | np.bool_):
         saturate = _checks.integer("saturate", saturate, 0, 1)
     saturates = bool(saturate) or not (isinstance(format, Float) and format.has_nan)
-    qparams = _qparams("y", format, scale, y_zero_point, axis, block_size, saturates)
+    scale = _scales("y_scale", scale)
+    _check_survives_rounding("y_scale", scale, precision)
+    qparams = _unit_qparams("y", format, scale, y_zero_point, axis, block_size, saturates)
     with np.errstate(all="ignore"):
         x = x.astype(precision, copy=False)
-        if precision.itemsize == 2:
-            _check_survives_rounding("y_scale", scale, precision)
-            # The quotient is rounded to 16 bits, and only then to a code.
-            scales = _qparams("y", INT8, scale, None, axis, block_size)
-            x = x / dequantize(np.ones(x.shape, INT8), scales, precision)
-            ones = np.ones(scale.shape)
-            qparams = _qparams("y", format, ones, y_zero_point, axis, block_size, saturates)
+        # A 16-bit quotient is rounded, and only then becomes a code.
+        if precision.itemsize > 2 and _are_positive(scale):
+            qparams = _with_scale(qparams, scale)
+        else:
+            divisors = _with_scale(_unit_qparams("y", INT8, scale, None, axis, block_size), scale)
+            x = x / dequantize(np.ones(x.shape, INT8), divisors, precision)
     codes = quantize(x, qparams)
     return device.export(codes.astype(dtype, copy=False) if has_narrow_integers else codes)
 
@@ -111,8 +114,9 @@ def dequantize_linear(
     scale = host_array("x_scale", x_scale)[1]
     _code_dtype("x_zero_point", x_zero_point, x.dtype)
     dtype = _real_type("output_dtype", output_dtype, scale)
-    qparams = _qparams("x", x.dtype, scale, x_zero_point, axis, block_size)
-    return device.export(dequantize(x, qparams, dtype))
+    scale = _scales("x_scale", scale)
+    qparams = _unit_qparams("x", x.dtype, scale, x_zero_point, axis, block_size)
+    return device.export(dequantize(x, _with_scale(qparams, scale), dtype))
 
 
 def dynamic_quantize_linear(x: Any) -> tuple[Any, Any, Any]:
@@ -150,14 +154,11 @@ def qlinear_matmul(
     """QLinearMatMul on int8 and uint8. Qparams are per tensor, row of `a` or column of `b`."""
     device, a = host_array("a", a, _BYTES)
     b = host_array("b", b, _BYTES)[1]
-    shape, out = matmul_shape(a.shape, b.shape), _output_qparams(y_scale, y_zero_point)
+    shape, out = matmul_shape(a.shape, b.shape), _Output.checked(y_scale, y_zero_point)
     sums = _centered_product(a, a_zero_point, b, b_zero_point)
     a_scales = _per_line("a_scale", _scales("a_scale", a_scale), np.atleast_2d(a), -2)
     b_scales = _per_line("b_scale", _scales("b_scale", b_scale), _as_columns(b), -1)
-    steps = sums.astype(FLOAT32)
-    with np.errstate(over="ignore"):
-        steps *= _multiplier(a_scales, b_scales, out.scale)
-    return device.export(quantize(steps, QParams(out.format, 1, out.zero_point)).reshape(shape))
+    return device.export(out.codes_of(sums, a_scales, b_scales).reshape(shape))
 
 
 def conv_integer(
@@ -186,7 +187,7 @@ def qlinear_conv(
     """QLinearConv in one or two dimensions, with the attributes of `conv_integer`."""
     _check_attributes("qlinear_conv", attributes)
     bias = None if B is None else host_array("B", B, INTEGERS)[1]
-    out = _output_qparams(y_scale, y_zero_point)
+    out = _Output.checked(y_scale, y_zero_point)
     return _convolve(
         (x, x_scale, x_zero_point), (w, w_scale, w_zero_point), bias, out, **attributes
     )
@@ -219,26 +220,26 @@ def _code_dtype(
 
 
 def _scales(name: str, value: Any) -> np.ndarray:
-    return positive_float32(name, host_array(name, value)[1])
+    scale = host_numbers(name, host_array(name, value)[1])[1]
+    _check_survives_rounding(name, scale, FLOAT32)
+    return scale.astype(FLOAT32, order="C")
 
 
 def _check_survives_rounding(name: str, scale: np.ndarray, precision: np.dtype) -> None:
-    rounded = scale.astype(FLOAT32).astype(precision)
-    if (bad := (rounded == 0) | np.isinf(rounded)).any():
+    if np.can_cast(scale.dtype, precision):
+        return
+    with np.errstate(over="ignore"):
+        rounded = scale.astype(FLOAT32).astype(precision)
+    if (bad := ((rounded == 0) | np.isinf(rounded)) & (rounded != scale)).any():
         raise ValueError(
-            f"{name} must be positive and finite as a {precision}, the precision of the division, "
+            f"{name} must stay nonzero and finite as a {precision}, in which it is applied, "
             f"not {scale[bad][0]!s}"
         )
 
 
-def _multiplier(a_scale: np.ndarray, b_scale: np.ndarray, y_scale: np.ndarray) -> np.ndarray:
-    """`a_scale * b_scale / y_scale`, always finite, so that a sum of zero stays zero.
-
-    It is computed in float32 like onnxruntime's, except where that leaves float32's range.
-    """
-    plain = a_scale * b_scale / y_scale
-    wide = np.minimum(a_scale.astype(FLOAT64) * b_scale / y_scale, np.finfo(FLOAT32).max)
-    return np.where(np.isinf(plain) | (plain == 0), wide.astype(FLOAT32), plain)
+def _are_positive(*scales: np.ndarray) -> bool:
+    """Whether `QParams`, and so every kernel, would take these."""
+    return all(((scale > 0) & (scale < np.inf)).all() for scale in scales)
 
 
 def _zeros(name: str, value: Any) -> np.ndarray:
@@ -246,28 +247,57 @@ def _zeros(name: str, value: Any) -> np.ndarray:
     return zero.astype(FLOAT32 if "float" in zero.dtype.name else INT64)
 
 
-def _qparams(
+def _unit_qparams(
     tensor: str,
     format: Any,
-    scale: Any,
+    scale: np.ndarray,
     zero_point: Any,
     axis: int | None = None,
     block_size: int = 0,
     saturate: bool = True,
 ) -> QParams:
-    """ONNX tells the granularity from the scale's shape."""
-    scale, zero = _scales(f"{tensor}_scale", scale), _zeros(f"{tensor}_zero_point", zero_point)
+    """Qparams whose scales are all 1. ONNX tells the granularity from the shape of `scale`."""
+    shape, zero = scale.shape, _zeros(f"{tensor}_zero_point", zero_point)
     block = _checks.integer("block_size", block_size, 0) or None
     zero = zero.reshape(()) if zero.size == 1 else zero
     if block is None and scale.size == 1:
-        scale, axis = (np.full(zero.shape, scale.item()), axis if zero.ndim else None)
+        shape, axis = zero.shape, axis if zero.ndim else None
     elif axis is None:
-        raise ValueError(f"{tensor}_scale must be one number, not shape {scale.shape}")
-    return QParams(format, scale, zero, axis=axis, block=block, saturate=saturate)
+        raise ValueError(f"{tensor}_scale must be one number, not shape {shape}")
+    return QParams(format, np.ones(shape, FLOAT32), zero, axis=axis, block=block, saturate=saturate)
 
 
-def _output_qparams(scale: Any, zero_point: Any) -> QParams:
-    return _qparams("y", _code_dtype("y_zero_point", zero_point, None, _BYTES), scale, zero_point)
+def _with_scale(unit: QParams, scale: np.ndarray) -> QParams:
+    """Unless `scale` is positive and finite, these can only dequantize, which just multiplies."""
+    block = np.full(unit._scales.block.shape, scale.item() if scale.size == 1 else scale, FLOAT32)
+    scales = unit._scales._replace(block=block)
+    return QParams._trusted(unit._rule, unit._granularity, FLOAT32, HOST, scales)
+
+
+class _Output(NamedTuple):
+    """How a product's int32 sums become codes."""
+
+    unit: QParams
+    scale: np.ndarray
+
+    @classmethod
+    def checked(cls, scale: Any, zero_point: Any) -> Self:
+        dtype = _code_dtype("y_zero_point", zero_point, None, _BYTES)
+        scale = _scales("y_scale", scale)
+        return cls(_unit_qparams("y", dtype, scale, zero_point), scale.reshape(()))
+
+    @np.errstate(all="ignore")
+    def codes_of(self, sums: np.ndarray, a_scale: np.ndarray, b_scale: np.ndarray) -> np.ndarray:
+        """The multiplier is onnxruntime's, in float32, except where that leaves float32's range.
+
+        It never overflows, so that a sum of zero stays zero.
+        """
+        plain, largest = a_scale * b_scale / self.scale, np.finfo(FLOAT32).max
+        wide = a_scale.astype(FLOAT64) * b_scale / self.scale
+        wide = np.where(np.isinf(wide), wide, np.clip(wide, -largest, largest))
+        steps = sums.astype(FLOAT32)
+        steps *= np.where(np.isfinite(plain) & (plain != 0), plain, wide.astype(FLOAT32))
+        return quantize(steps, self.unit)
 
 
 def _as_columns(b: np.ndarray) -> np.ndarray:
@@ -329,7 +359,7 @@ def _convolve(
     x_inputs: tuple[Any, Any, Any],
     w_inputs: tuple[Any, Any, Any],
     bias: np.ndarray | None,
-    out: QParams | None,
+    out: _Output | None,
     /,
     *,
     auto_pad: str | bytes = "NOTSET",
@@ -354,11 +384,21 @@ def _convolve(
         strides, dilations, padding = (1, *strides), (1, *dilations), ((0, 0), *padding)
     _code_dtype("x_zero_point", x_inputs[2], x.dtype)
     _code_dtype("w_zero_point", w_inputs[2], w.dtype)
-    images = Quantized(x, _qparams("x", x.dtype, *x_inputs[1:]))
-    filters = Quantized(w, _qparams("w", w.dtype, *w_inputs[1:], axis=0))
+    x_scale, w_scale = _scales("x_scale", x_inputs[1]), _scales("w_scale", w_inputs[1])
+    x_qparams = _unit_qparams("x", x.dtype, x_scale, x_inputs[2])
+    w_qparams = _unit_qparams("w", w.dtype, w_scale, w_inputs[2], axis=0)
     options: dict[str, Any] = {"stride": strides, "padding": padding, "dilation": dilations}
-    layer = QConv2d(filters, bias, groups=group, **options)
-    y = layer.accumulate(images) if out is None else layer(images, out).codes
+    if out is not None and _are_positive(x_scale, w_scale, out.scale):
+        filters = Quantized(w, _with_scale(w_qparams, w_scale))
+        images = Quantized(x, _with_scale(x_qparams, x_scale))
+        layer = QConv2d(filters, bias, groups=group, **options)
+        y = layer(images, _with_scale(out.unit, out.scale)).codes
+    else:
+        layer = QConv2d(Quantized(w, w_qparams), bias, groups=group, **options)
+        y = layer.accumulate(Quantized(x, x_qparams))
+        if out is not None:
+            sums = y if bias is None else y + bias.astype(INT64)[:, None, None]
+            y = out.codes_of(sums, x_scale.reshape(()), w_scale.reshape(-1, 1, 1))
     return device.export(y[:, :, 0] if rank == 1 else y)
 
 

@@ -149,6 +149,59 @@ def test_quantize_and_dequantize(agrees_with_runtime, rng, real, dtype):
         )
 
 
+def odd_scales(rng, shape, dtype=np.float32):
+    """Of both signs, and with each value that `QParams` refuse if there is room for them."""
+    scale = scales(rng, shape, dtype)
+    scale.flat[::2] *= -1
+    if scale.size > 5:
+        scale.flat[1:6] = 0.0, -0.0, np.inf, -np.inf, np.nan
+    return scale
+
+
+@pytest.mark.parametrize(("real", "dtype"), [(np.float32, np.uint8), (np.float16, np.int8)])
+def test_scales_that_are_not_positive(agrees_with_runtime, rng, real, dtype):
+    for shape, attributes in GRANULARITIES:
+        scale, zero = odd_scales(rng, shape, real), codes(rng, dtype, shape)
+        q = codes(rng, dtype, (6, 50, 37))
+        agrees_with_runtime("DequantizeLinear", q, scale, zero, **attributes)
+        # Blocked, onnxruntime casts an infinite quotient to an integer before it clamps.
+        if "block_size" in attributes:
+            scale[(scale == 0) | np.isnan(scale)] = -0.02
+        near_ties = (rng.integers(-150, 150, q.shape) + 0.5) * scale.flat[0]
+        agrees_with_runtime("QuantizeLinear", near_ties.astype(real), scale, zero, **attributes)
+
+
+def test_a_scale_of_zero_saturates_by_sign():
+    x, zero = np.float32([[-2, 0, 3]] * 2), np.int8([[5], [5]])
+    y = ops.quantize_linear(x, np.float32([[0.0], [-0.0]]), zero, block_size=3)
+    assert y.tolist() == [[-128, -128, 127], [127, -128, -128]]
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.float8_e4m3fn])
+def test_narrow_codes_with_negative_scales(agrees_with_reference, rng, dtype):
+    """onnxruntime's int4 quantizer divides each block by its extreme value over -8."""
+    w = rng.standard_normal((2, 16, 5), np.float32)
+    scale = np.take_along_axis(w, np.abs(w).argmax(1, keepdims=True), 1)[:, 0] / -8
+    assert scale.min() < 0 < scale.max()
+    w, zero, blocks = w.reshape(32, 5), np.zeros(scale.shape, dtype), {"axis": 0, "block_size": 16}
+    agrees_with_reference("QuantizeLinear", w, scale, zero, **blocks)
+    q = ops.quantize_linear(w, scale, zero, **blocks)
+    agrees_with_reference("DequantizeLinear", q, scale, **blocks)
+
+
+@pytest.mark.parametrize("signs", [(-1, 1, 1), (1, 1, -1), (-1, 1, -1), (0, 1, 1), (1, -1, 1)])
+def test_products_with_scales_that_are_not_positive(agrees_with_runtime, rng, signs):
+    x_scale, w_scale, y_scale = scales(rng), scales(rng, 6), scales(rng) * 50
+    x_scale, y_scale = x_scale * signs[0], y_scale * signs[2]
+    w_scale[:3] *= np.float32([signs[1], signs[1], signs[1] > 0])
+    x, w = codes(rng, np.uint8, (2, 4, 9, 9)), weight_codes(rng, np.int8, (6, 4, 3, 3))
+    x_inputs, y_inputs = (x, x_scale, np.uint8(120)), (y_scale, np.uint8(130))
+    bias = rng.integers(-5000, 5000, 6, np.int32)
+    agrees_with_runtime("QLinearConv", *x_inputs, w, w_scale, np.int8(0), *y_inputs, bias)
+    b_inputs = w.reshape(-1, 6)[:9].copy(), w_scale, np.zeros(6, np.int8)
+    agrees_with_runtime("QLinearMatMul", *x_inputs, *b_inputs, *y_inputs)
+
+
 @pytest.mark.parametrize(
     ("real", "attributes"),
     [
@@ -280,7 +333,8 @@ def test_saturate_may_be_a_bool():
 
 X, IMAGE = np.ones((2, 2), np.uint8), np.ones((1, 1, 2, 2), np.uint8)
 REFUSED = {
-    "y_scale must be positive": lambda: ops.quantize_linear([1.0], 0.0),
+    "x_scale must stay nonzero .* float32.* not -1e-60": lambda: ops.dequantize_linear(X, -1e-60),
+    "y_scale must hold real numbers": lambda: ops.quantize_linear([1.0], 1j),
     "finite as a float16.* not 1e-08": lambda: ops.quantize_linear([0.0], 1e-8, precision=10),
     "finite as a float16.* not 100000": lambda: ops.quantize_linear([1e6], 1e5, precision=10),
     "saturate must be an integer": lambda: ops.quantize_linear([1.0], 1.0, saturate=0.5),
