@@ -1,5 +1,6 @@
 """Quantization-aware training in PyTorch."""
 
+from nbquant.torch import _transforms  # noqa: F401 (it registers the operators' rules)
 from nbquant.torch._functional import fake_quantize
 from nbquant.torch._learned import LearnableFakeQuantize
 from nbquant.torch._observed import FakeQuantize

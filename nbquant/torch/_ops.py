@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 import nbquant
-from nbquant._arrays import check_same_device, take_typed
+from nbquant._arrays import check_same_device, take, take_typed
 from nbquant._descriptions import settings_from
 from nbquant._dtypes import FLOAT32, INT32, INT64
 from nbquant._qparams import QParams, Scales
+from nbquant.torch._registration import operator, shapes_of
 
 
 def as_qparams(
@@ -45,10 +46,12 @@ def as_qparams(
     return QParams._trusted(*settings_from(settings), scale_format, home, scales)
 
 
-def _dense(x: Tensor) -> Tensor:
+def _dense(name: str, x: Tensor) -> Tensor:
     """`x`, laid out like `torch.empty_like(x)`. Results are then laid out as compilers are told."""
     if x.is_contiguous() or x.stride() == torch.empty_like(x, device="meta").stride():
         return x
+    # torch would copy from memory that is not there.
+    take(name, x)
     return x.clone()
 
 
@@ -56,7 +59,7 @@ def _number(seed: Tensor | None) -> int | None:
     return None if seed is None else int(seed) % 2**64
 
 
-@torch.library.custom_op("nbquant::fake_quantize", mutates_args=())
+@operator
 def fake_quantize(
     x: Tensor,
     scale: Tensor,
@@ -67,10 +70,10 @@ def fake_quantize(
 ) -> Tensor:
     """Keeps `x` for the backward pass, which also has LSQ's gradients for the qparams."""
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    return nbquant.fake_quantize(_dense(x), qp, seed=_number(seed))
+    return nbquant.fake_quantize(_dense("x", x), qp, seed=_number(seed))
 
 
-@torch.library.custom_op("nbquant::fake_quantize_with_mask", mutates_args=())
+@operator
 def fake_quantize_with_mask(
     x: Tensor,
     scale: Tensor,
@@ -81,15 +84,15 @@ def fake_quantize_with_mask(
 ) -> tuple[Tensor, Tensor]:
     """Keeps only the mask for the backward pass, in which the qparams are constants."""
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    return nbquant.fake_quantize(_dense(x), qp, return_mask=True, seed=_number(seed))
+    return nbquant.fake_quantize(_dense("x", x), qp, return_mask=True, seed=_number(seed))
 
 
-@torch.library.custom_op("nbquant::apply_mask", mutates_args=())
+@operator
 def apply_mask(dy: Tensor, mask: Tensor) -> Tensor:
-    return nbquant.apply_mask(_dense(dy), mask)
+    return nbquant.apply_mask(_dense("dy", dy), mask)
 
 
-@torch.library.custom_op("nbquant::learnable_backward", mutates_args=())
+@operator
 def learnable_backward(
     dy: Tensor,
     x: Tensor,
@@ -100,56 +103,22 @@ def learnable_backward(
     seed: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    dx, dscale, dzero = nbquant.learnable_backward(dy, _dense(x), qp, seed=_number(seed))
+    dx, dscale, dzero = nbquant.learnable_backward(dy, _dense("x", x), qp, seed=_number(seed))
     return dx, dscale.float().contiguous(), dzero.float().contiguous()
 
 
-fake_quantize.register_fake(lambda x, *_: torch.empty_like(x))
-apply_mask.register_fake(lambda dy, mask: torch.empty_like(dy))
+@shapes_of(fake_quantize)
+@shapes_of(apply_mask)
+def _like_the_first(x: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(x)
 
 
-@fake_quantize_with_mask.register_fake
+@shapes_of(fake_quantize_with_mask)
 def _result_and_mask(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
-@learnable_backward.register_fake
+@shapes_of(learnable_backward)
 def _three_gradients(dy: Tensor, x: Tensor, scale: Tensor, *_: Any) -> tuple[Tensor, ...]:
     sums = (x.new_empty(scale.shape, dtype=torch.float32) for _ in range(2))
     return torch.empty_like(x, dtype=dy.dtype), *sums
-
-
-def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.settings, seed = inputs
-    ctx.save_for_backward(*tensors, seed)
-
-
-def _learned_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    x, scale, zero_point, tensor_scale, seed = ctx.saved_tensors
-    dx, dscale, dzero = learnable_backward(
-        dy, x, scale, zero_point, tensor_scale, ctx.settings, seed
-    )
-    if tensor_scale is not None:
-        dscale = dscale * tensor_scale
-    dzero = dzero.to(scale.device) if ctx.needs_input_grad[2] else None
-    return dx, dscale.to(scale.device), dzero, None, None, None
-
-
-def _keep_output_mask(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    # Otherwise every backward pass would fill a tensor of zeros as the mask's gradient.
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1])
-
-
-def _keep_input_mask(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-
-
-def _masked_gradient(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    dx = None if dy is None else apply_mask(dy, *ctx.saved_tensors)
-    return dx, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-fake_quantize.register_autograd(_learned_gradients, setup_context=_keep_inputs)
-fake_quantize_with_mask.register_autograd(_masked_gradient, setup_context=_keep_output_mask)
-apply_mask.register_autograd(_masked_gradient, setup_context=_keep_input_mask)
