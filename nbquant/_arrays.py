@@ -1,6 +1,7 @@
 """Turns whatever a caller passes into arrays that kernels can use, and results back."""
 
 import importlib
+from collections import UserList, deque
 from collections.abc import Collection
 from typing import Any
 
@@ -10,8 +11,13 @@ from nbquant import _checks
 from nbquant._blocks import Granularity, Grid, Order, Shape, grid_of
 from nbquant._device import Array, Device, from_memory_order, is_dense
 from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64, UINT8
-from nbquant._frameworks import is_instance, is_small_float, library_of
+from nbquant._frameworks import check_not_copied, is_instance, is_small_float, library_of
 from nbquant.cpu._device import HOST
+
+_NESTINGS = (list, tuple, deque, UserList)
+_PYTHON_NUMBERS = frozenset({bool, int, float})
+#: NumPy's limit.
+_MOST_AXES = 64
 
 
 def take(name: str, value: Any, list_dtype: np.dtype | None = None) -> tuple[Device, Array]:
@@ -23,20 +29,43 @@ def take(name: str, value: Any, list_dtype: np.dtype | None = None) -> tuple[Dev
         return HOST, value
     if library := library_of(value):
         return library.take(name, value)
-    if isinstance(value, np.ndarray | np.generic):
-        if isinstance(value, np.ma.MaskedArray):
-            raise TypeError(f"{name} must not be a masked array: fill it first")
-        return HOST, np.asarray(value)
     if lazy_version(value):
         raise TypeError(f"{name} must be in memory here, not a Dask array: compute it first")
+    items = _with_items_taken(name, value) if isinstance(value, _NESTINGS) else value
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(items)
     except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+        kind = type(value).__name__
+        raise ValueError(f"{name} must be a rectangular array, not this {kind}: {error}") from None
+    if type(array) is not np.ndarray:
+        # Other libraries have masked subclasses of their own.
+        if hasattr(array, "mask"):
+            raise TypeError(f"{name} must not be a masked array: fill it first")
+        array = np.asarray(array)
     is_python = isinstance(value, int | float | list | tuple | range)
     if is_python and list_dtype is not None and (array.dtype.kind in "iu" or array.size == 0):
         array = array.astype(list_dtype)
     return HOST, array
+
+
+def _with_items_taken(name: str, items: Any, depth: int = 1) -> Any:
+    """A nested list whose arrays were checked. NumPy would drop masks, and trust any tensor."""
+    if _PYTHON_NUMBERS.issuperset(map(type, items)):
+        return items
+    if depth > _MOST_AXES:
+        raise ValueError(f"{name} must have at most {_MOST_AXES} axes")
+
+    def taken(item: Any) -> Any:
+        if isinstance(item, int | float | np.generic):
+            return item
+        if isinstance(item, _NESTINGS):
+            return _with_items_taken(name, item, depth + 1)
+        device, array = take(f"an item of {name}", item)
+        if not device.is_host:
+            raise ValueError(f"an item of {name} must be on the CPU, not on {device.name}")
+        return array
+
+    return [taken(item) for item in items]
 
 
 def lazy_version(value: Any) -> Any:
@@ -170,10 +199,12 @@ class Source:
         return flat.reshape((*grid.scale_shape, *each))
 
     def _checked_out(self, out: Any, dtype: np.dtype, shape: Shape) -> Array:
-        if not hasattr(out, "shape") or isinstance(out, np.generic):
-            raise TypeError(f"out must be an array, not {type(out).__name__}")
         library = library_of(out)
+        if not (library or hasattr(out, "shape")) or isinstance(out, np.generic):
+            raise TypeError(f"out must be an array, not {type(out).__name__}")
         device, array = library.take_out(out) if library else take("out", out)
+        if not (library or isinstance(out, np.ndarray)):
+            check_not_copied(out, array, take("out", out)[1])
         check_same_device("out", device, self.device)
         if library and array.dtype == UINT8 and is_small_float(dtype):
             array = array.view(dtype)

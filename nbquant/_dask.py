@@ -98,6 +98,8 @@ def _fixed(seed: int | None, qp: QParams) -> int | None:
 def _check_lazy_call(name: str, x: Any, out: Any = None) -> None:
     if out is not None:
         raise TypeError("out must be None for a Dask array, whose result is lazy")
+    if isinstance(x._meta, np.ma.MaskedArray):
+        raise TypeError(f"{name} must not have masked chunks: call dask.array.ma.filled")
     if math.isnan(x.size):
         raise ValueError(f"{name} must have chunks of known sizes: call compute_chunk_sizes()")
 

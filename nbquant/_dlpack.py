@@ -5,6 +5,7 @@ is changed, so the consumer owns and frees the memory as usual.
 """
 
 import ctypes
+import math
 from typing import Any
 
 import ml_dtypes
@@ -18,7 +19,7 @@ HOST_TYPES = (1, 3, 11)
 CUDA_TYPES = (2, 13)
 DEVICE_NAMES = {4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI", 15: "WebGPU"}
 
-_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
+_KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _UNSIGNED_CODE = 1
 #: The type code of each dtype that NumPy neither imports nor exports.
 TYPE_CODES = {
@@ -35,7 +36,9 @@ TYPE_CODES = {
         "float8_e8m0fnu": 14,
     }.items()
 }
-_DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
+_NUMPY_CODES = {dtype: _KIND_CODES[dtype.kind] for dtype in map(np.dtype, "?bBhHiIqQlLefdFD")}
+#: Each dtype by its type code and its bits.
+_DTYPES = {(code, 8 * dtype.itemsize): dtype for dtype, code in (_NUMPY_CODES | TYPE_CODES).items()}
 
 
 class Tensor(ctypes.Structure):
@@ -56,10 +59,8 @@ class Tensor(ctypes.Structure):
 
     @property
     def dtype(self) -> np.dtype:
-        if self.lanes == 1 and self.code in _DTYPES:
-            return _DTYPES[self.code]
-        if self.lanes == 1 and self.code in _KINDS and self.bits % 8 == 0:
-            return np.dtype(f"{_KINDS[self.code]}{self.bits // 8}")
+        if self.lanes == 1 and (self.code, self.bits) in _DTYPES:
+            return _DTYPES[self.code, self.bits]
         raise BufferError(f"no dtype has type code {self.code} and {self.lanes} x {self.bits} bits")
 
 
@@ -84,10 +85,20 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 def tensor_in(capsule: Any) -> Tensor:
-    """The description inside a capsule of any version. It is valid while the capsule lives."""
-    name = _name_of(capsule)
-    offset = _VersionedTensor.tensor.offset if name == b"dltensor_versioned" else 0
-    return Tensor.from_address(_pointer_of(capsule, name) + offset)
+    """The description inside a capsule of version 0 or 1. It is valid while the capsule lives."""
+    name = _name_of(capsule) if type(capsule).__name__ == "PyCapsule" else None
+    if name == b"dltensor":
+        tensor = Tensor.from_address(_pointer_of(capsule, name))
+    elif name == b"dltensor_versioned":
+        managed = _VersionedTensor.from_address(_pointer_of(capsule, name))
+        if managed.version[0] > 1:
+            raise BufferError(f"it has version {managed.version[0]} of DLPack, not 1")
+        tensor = managed.tensor
+    else:
+        raise BufferError(f"its __dlpack__ gave {capsule!r}, not an unused DLPack capsule")
+    if not tensor.data and math.prod(tensor.shape[: tensor.ndim]):
+        raise BufferError("it has no memory")
+    return tensor
 
 
 def is_read_only(capsule: Any) -> bool:
@@ -103,6 +114,13 @@ def request(producer: Any, **options: Any) -> Any:
         return producer.__dlpack__(max_version=(1, 0), **options)
     except TypeError:
         return producer.__dlpack__(**options)
+
+
+def device_type(producer: Any) -> int:
+    if hasattr(producer, "__dlpack_device__"):
+        return int(producer.__dlpack_device__()[0])
+    capsule = request(producer)
+    return tensor_in(capsule).device_type
 
 
 class Offer:

@@ -16,6 +16,7 @@ from nbquant._blocks import Shape
 from nbquant._device import Array, Device
 from nbquant._dtypes import UINT8, unsigned
 from nbquant._recycling import recycled_empty
+from nbquant._tensor_checks import TensorChecks, refuse_compiling, symbolic_tracing_error
 from nbquant.cpu._caches import aligned_empty
 from nbquant.cpu._device import HOST, CpuDevice
 
@@ -24,14 +25,14 @@ class Library:
     """Any DLPack producer. Results go back through its library's `from_dlpack`, if it has one."""
 
     def take(self, name: str, value: Any) -> tuple[Device, Array]:
-        if not hasattr(value, "__dlpack_device__"):
+        if hasattr(value, "__cuda_array_interface__") and not hasattr(value, "__dlpack_device__"):
             return _cuda().take(name, value)
-        kind = value.__dlpack_device__()[0]
-        if kind in _dlpack.CUDA_TYPES:
-            return _cuda().take(name, value)
-        if kind not in _dlpack.HOST_TYPES:
-            raise _unsupported(name, _dlpack.DEVICE_NAMES.get(kind, f"DLPack device {int(kind)}"))
         try:
+            kind = _dlpack.device_type(value)
+            if kind in _dlpack.CUDA_TYPES:
+                return _cuda().take(name, value)
+            if kind not in _dlpack.HOST_TYPES:
+                raise _unsupported(name, _dlpack.DEVICE_NAMES.get(kind, f"DLPack device {kind}"))
             array = _dlpack.to_numpy(value)
         except BufferError as error:
             raise TypeError(f"{name} must be an array that DLPack can share: {error}") from None
@@ -41,10 +42,22 @@ class Library:
 
     def take_out(self, out: Any) -> tuple[Device, Array]:
         """Like `take`, for an array that a kernel is to write."""
-        return self.take("out", out)
+        device, array = self.take("out", out)
+        if device.is_host:
+            check_not_copied(out, array, self.take("out", out)[1])
+        return device, array
 
     def wrote(self, out: Any) -> None:
         """Tells the library that a kernel changed one of its arrays."""
+
+
+def check_not_copied(out: Any, view: np.ndarray, second_view: np.ndarray) -> None:
+    """An object that hands out a new copy each time would never see what a kernel writes."""
+    if view.size and not np.may_share_memory(view, second_view):
+        raise TypeError(
+            f"out must share its memory, which this {type(out).__name__} does not: "
+            "assign the result to it instead"
+        )
 
 
 def from_dlpack_of(value: Any) -> Callable[[Any], Any] | None:
@@ -79,6 +92,9 @@ class Torch(Library):
         # `Tensor.__dlpack__` spends 2 microseconds on checks before it calls this.
         self._to_dlpack = getattr(torch._C, "_to_dlpack_versioned", torch.utils.dlpack.to_dlpack)
         self._from_numpy = torch.from_numpy
+        self._checks = TensorChecks(torch)
+        _BY_TYPE.update(dict.fromkeys(self._checks.ordinary_types, self))
+        self._is_compiling = torch.compiler.is_dynamo_compiling
         shared = [dtype for dtype in _dlpack.TYPE_CODES if hasattr(torch, dtype.name)]
         #: The dtypes that cross as unsigned bits: those bits, and the other side's dtype.
         self._imports = {
@@ -89,31 +105,44 @@ class Torch(Library):
         self._device = _TorchHost(self._export)
 
     def take(self, name: str, value: Any) -> tuple[Device, Array]:
-        if value.is_neg():
-            value = value.detach().resolve_neg()
-        if not value.is_cpu:
-            if value.is_cuda and self._torch.version.hip is None:
-                return _cuda().take_tensor(name, value.detach() if value.requires_grad else value)
-            raise _unsupported(name, "ROCm" if value.is_cuda else value.device)
-        bits, dtype = self._imports.get(value.dtype, (None, None))
+        if self._is_compiling():
+            # Dynamo would take an error that it traces for a reason to go on without a graph.
+            self._torch.compiler.disable(refuse_compiling)(name)
+        if not self._checks.is_intercepted():
+            return self._view(name, value)
+        with self._checks.unintercepted(name, value):
+            return self._view(name, value)
+
+    def _view(self, name: str, tensor: Any) -> tuple[Device, Array]:
+        tensor = self._checks.plain(name, tensor)
+        dtype = tensor.dtype
+        if tensor.is_neg() or dtype.is_complex:
+            tensor = tensor.detach().resolve_neg().resolve_conj()
+        if not tensor.is_cpu:
+            if tensor.is_cuda and self._torch.version.hip is None:
+                return _cuda().take_tensor(
+                    name, tensor.detach() if tensor.requires_grad else tensor
+                )
+            raise _unsupported(name, "ROCm" if tensor.is_cuda else tensor.device)
+        bits, own = self._imports.get(dtype, (None, None))
         try:
-            if not value.data_ptr() and value.numel():
-                raise BufferError("it has no memory of its own")
-            capsule = self._to_dlpack(value if bits is None else value.view(bits))
+            capsule = self._to_dlpack(tensor if bits is None else tensor.view(bits))
             array = np.from_dlpack(_dlpack.Offer(capsule))  # type: ignore[arg-type]
         except (BufferError, RuntimeError) as error:
-            raise TypeError(
-                f"{name} must be a plain, strided tensor of numbers, not this "
-                f"{type(value).__name__} of {value.dtype} and layout {value.layout}: {error}"
-            ) from None
-        return self._device, array if dtype is None else array.view(dtype)
+            raise TypeError(f"{name} must be a tensor of numbers, not {dtype}: {error}") from None
+        return self._device, array if own is None else array.view(own)
 
     def take_out(self, out: Any) -> tuple[Device, Array]:
+        torch, taken = self._torch, self.take("out", out)
+        if self._checks.is_intercepted():
+            self._checks.check_untraced("out")
         if out.is_neg():
             raise ValueError("out must not be a lazily negated view")
-        if out.requires_grad and self._torch.is_grad_enabled():
+        if out.requires_grad and torch.is_grad_enabled():
             raise ValueError("out must not require gradients, except under torch.no_grad()")
-        return super().take_out(out)
+        if self._checks.has_tangent(out):
+            raise ValueError("out must not be a dual tensor, whose tangent would be left as it is")
+        return taken
 
     def wrote(self, out: Any) -> None:
         # Autograd can then refuse a backward pass that needs the old values.
@@ -132,13 +161,25 @@ class _TorchHost(CpuDevice):
         return recycled_empty(shape, dtype)
 
 
+class _TorchProxy(Library):
+    """It has every attribute, so it would pass for a DLPack producer."""
+
+    def take(self, name: str, value: Any) -> tuple[Device, Array]:
+        raise symbolic_tracing_error(name)
+
+
 class Jax(Library):
     def take(self, name: str, value: Any) -> tuple[Device, Array]:
-        if isinstance(value, sys.modules["jax"].core.Tracer):
+        jax = sys.modules["jax"]
+        if isinstance(value, jax.core.Tracer):
             raise TypeError(
                 f"{name} must be a concrete array, not a JAX tracer: "
                 "under jit, grad or vmap, use nbquant.jax.fake_quantize"
             )
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
+            raise TypeError(f"{name} must be an array of numbers, not of {value.dtype}")
+        if value.is_deleted():
+            raise ValueError(f"{name} must not be a JAX array that was deleted or donated")
         place, *others = value.devices()
         if others:
             raise ValueError(f"{name} must be on one device, not spread over {1 + len(others)}")
@@ -179,8 +220,14 @@ class _JaxHost(CpuDevice):
 _jax_device = functools.cache(_JaxHost)
 
 
+#: A shorter way to the library, for its most common types.
+_BY_TYPE: dict[type, Library] = {}
+
+
 def library_of(value: Any) -> Library | None:
     """The library that `value` is an array of, or None if it is for `np.asarray` to read."""
+    if library := _BY_TYPE.get(type(value)):
+        return library
     if isinstance(value, np.ndarray):
         return None
     if is_instance(value, "torch", "Tensor"):
@@ -188,7 +235,9 @@ def library_of(value: Any) -> Library | None:
     if is_instance(value, "jax", "Array"):
         return _library(Jax)
     shares = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
-    return _library(Library) if shares else None
+    if not shares:
+        return None
+    return _library(_TorchProxy if is_instance(value, "torch.fx", "Proxy") else Library)
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:

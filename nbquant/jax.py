@@ -10,6 +10,7 @@ import numpy as np
 import nbquant
 from nbquant import _checks
 from nbquant._arithmetic.rounding import checked_seed
+from nbquant._arrays import lazy_version, take
 from nbquant._blocks import Granularity, Shape, grid_of
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE
 from nbquant._float_mode import with_subnormals
@@ -25,6 +26,10 @@ def fake_quantize(x: Any, qp: QParams, *, seed: Any = None) -> jax.Array:
     Stochastic rounding needs a `seed`: an integer, or a key from `jax.random.key` or `PRNGKey`,
     traced or not. Under `jit` or `vmap` the kernel runs in a host callback.
     """
+    for leaf in jax.tree.leaves(x):
+        # JAX would read any tensor's memory, and drop the masks of arrays in a list.
+        if not isinstance(leaf, jax.Array | int | float) and not lazy_version(leaf):
+            take("x", leaf)
     x = jnp.asarray(x)
     _checks.dtype("x's dtype", x.dtype, COMPUTE_DTYPE)
     _checks.instance("qp", qp, QParams)._check_fits(grid_of(x.shape, qp._granularity))

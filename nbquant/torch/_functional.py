@@ -1,5 +1,6 @@
 """From `QParams` to the operators, in code that `torch.compile` can trace."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from nbquant import _checks
 from nbquant._arithmetic.rounding import checked_seed
 from nbquant._arrays import take
 from nbquant._qparams import QParams
+from nbquant._tensor_checks import symbolic_tracing_error
 from nbquant.torch import _ops
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -27,6 +29,8 @@ def fake_quantize(x: Tensor, qp: QParams, *, seed: int | None = None) -> Tensor:
 
 
 def check_input(x: Any) -> None:
+    if isinstance(x, torch.fx.Proxy):
+        raise symbolic_tracing_error("x")
     if _checks.instance("x", x, Tensor).dtype not in _FLOATS:
         raise TypeError(f"x must be a tensor of float16, bfloat16, float32, float64, not {x.dtype}")
 
@@ -35,9 +39,11 @@ def operands_of(qp: QParams, x: Tensor | None = None) -> tuple[Any, ...]:
     """The qparams as an operator takes them. The tensors share their memory: never change them."""
     settings, arrays = qp._portable
     if not (x is None or torch.compiler.is_compiling() or (qp._home.is_host and not x.is_cuda)):
-        # The qparams keep this copy, whereas the operator would make one on every call.
-        device = take("x", x)[0]
-        return *(None if a is None else device.export(a) for a in qp._on(device)), settings
+        # The qparams keep this copy, whereas the operator would make one on every call. It must,
+        # though, for an `x` that is traced or wrapped, which only the dispatcher can take.
+        with contextlib.suppress(TypeError):
+            device = take("x", x)[0]
+            return *(None if a is None else device.export(a) for a in qp._on(device)), settings
     return *(None if a is None else torch.as_tensor(a) for a in arrays), settings
 
 

@@ -109,6 +109,7 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         seed = seed_tensor(self._scheme.rounding)
         return _ops.fake_quantize(x, scale, zero_point, self.tensor_scale, self._settings, seed)
 
+    @torch.compiler.disable
     def qparams(self) -> QParams:
         """The qparams that `forward` applies now. Further training does not change them."""
         if self.has_uninitialized_params():

@@ -44,6 +44,7 @@ class FakeQuantize(nn.Module):
             return x
         return fake_quantize(x, self._current_qparams())
 
+    @torch.compiler.disable
     def qparams(self) -> QParams:
         """The qparams that `forward` applies, until the observer next changes."""
         qp = self._current_qparams()

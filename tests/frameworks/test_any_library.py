@@ -369,12 +369,6 @@ def test_a_producers_memory_is_held_by_a_view_and_no_longer():
     assert alive() is None
 
 
-def freed_tensor():
-    x = torch.ones(4, 3)
-    x.untyped_storage().resize_(0)
-    return x
-
-
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
@@ -382,7 +376,6 @@ def freed_tensor():
         (lambda: Producer(X, device_type=8), ValueError, "not on Metal"),
         (lambda: torch.ones(4, 3).to_sparse(), TypeError, "sparse_coo"),
         (lambda: torch.ones(4, 3, dtype=torch.complex64), TypeError, "not complex64"),
-        (freed_tensor, TypeError, "no memory of its own"),
     ],
 )
 def test_what_cannot_be_read_is_named(make, error, message):
