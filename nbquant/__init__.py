@@ -1,6 +1,7 @@
 """Fast, bit-exact quantization kernels for NumPy and GPU arrays."""
 
-from nbquant import _submodules
+# The disk cache comes first, to note the state of the package's files before they are read.
+from nbquant import _disk_cache, _submodules  # noqa: F401
 from nbquant._apply import (
     apply_mask,
     dequantize,

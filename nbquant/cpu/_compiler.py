@@ -9,8 +9,6 @@ Numba compiles a kernel's Python, unless it is a `traced_kernel`.
 """
 
 import functools
-import hashlib
-import pickle
 from collections.abc import Callable, Iterator
 from itertools import count
 from types import FunctionType
@@ -18,22 +16,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
-from numba import config, njit, types
-from numba.core import serialize
-from numba.core.caching import NullCache
+from numba import njit, types
 from numba.core.ccallback import CFunc
-from numba.core.compiler import CompileResult
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
-from nbquant import _disk_cache
-from nbquant._float_mode import with_subnormals
+from nbquant._compiling import compile_once
 from nbquant._lanes import Static, StaticType, current_emitter, element_type, traced
 from nbquant._lanes.emitter import emitting
 from nbquant._lanes.tracing import from_numba, make_array
-from nbquant.cpu._target import TARGET
+from nbquant.cpu._numba_cache import DiskCache
 
 Kernel: TypeAlias = Callable[..., None]
 #: A kernel's address, then its arrays and ints. Each fills one slot of a frame.
@@ -134,23 +125,16 @@ def _entry(frame: int, task: int) -> int:
     return _call_kernel(frame, task)  # type: ignore[name-defined]  # noqa: F821
 
 
-def compile_once(build: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `functools.cache`, but threads that miss together wait for one result.
-
-    Subnormal constants must reach the cached code whatever the mode of the compiling thread.
-    """
-    return functools.cache(global_compiler_lock(functools.cache(with_subnormals()(build))))
-
-
 @compile_once
 def _compile(kernel: Kernel, kinds: tuple[Any, ...]) -> Any:
     operand_types = _numba_type(kinds)
-    cache = DiskCache(f"{kernel.__module__}.{kernel.__qualname__} {operand_types}")
+    name = f"{kernel.__module__}.{kernel.__qualname__} {operand_types}"
+    cache = DiskCache(name, (kernel, kinds))
     entry = FunctionType(_entry.__code__, {"_call_kernel": _caller(kernel, operand_types)})
     entry.__module__, entry.__qualname__ = __name__, cache.symbol
     compiled: Any = CFunc(entry, ((types.int64, types.int64), types.int64), {}, _OPTIONS)
-    compiled._cache = cache
-    _with_spare_stack(compiled.compile)
+    with cache.serving(compiled):
+        _with_spare_stack(compiled.compile)
     return compiled
 
 
@@ -197,24 +181,3 @@ def _read(context: Any, builder: Any, numba_type: Any, slots: Iterator[Any]) -> 
         length = builder.load(builder.gep(slot, [WORD(1)]))
         return make_array(context, builder, numba_type, pointer, length)
     return builder.load(next(slots)) if numba_type == types.int64 else context.get_dummy_value()
-
-
-class DiskCache(NullCache):
-    """Numba's cache interface, for one function with one signature."""
-
-    def __init__(self, name: str) -> None:
-        settings = (config.BOUNDSCHECK, int(config.OPT), config.CPU_NAME, TARGET.features)
-        self._key = f"{name} {settings} {cpu_target.target_context.codegen().magic_tuple()}"
-        #: A name for the function. Numba's own can clash between code from different processes.
-        self.symbol = f"kernel_{hashlib.sha256(self._key.encode()).hexdigest()[:24]}"
-
-    def load_overload(self, signature: Any, target_context: Any) -> Any:
-        payload = _disk_cache.read(self._key)
-        if payload is None:
-            return None
-        # Finished code needs only the runtime. Refreshing the context would also import SciPy.
-        rtsys.initialize(target_context)
-        return CompileResult._rebuild(target_context, *pickle.loads(payload))
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        _disk_cache.write(self._key, serialize.dumps(result._reduce()))

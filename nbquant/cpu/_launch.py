@@ -14,12 +14,13 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, prange, types
 from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
-from nbquant.cpu._compiler import SLOT_WORDS, WORD, DiskCache, Stage, compile_once
+from nbquant._compiling import compile_once
+from nbquant.cpu._compiler import SLOT_WORDS, WORD, Stage
 from nbquant.cpu._contention import Contention
 from nbquant.cpu._emitter import ieee_mode
+from nbquant.cpu._numba_cache import DiskCache
 
 #: With fewer values than this to visit, waking the threads costs more than they save.
 PARALLEL_WORK = 1 << 16
@@ -88,15 +89,6 @@ def _imported_after_fork() -> bool:
     return bool(flags & _FORKED_WITHOUT_EXEC)
 
 
-if hasattr(os, "register_at_fork"):
-    # A child that inherits the lock from another thread could never compile.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
-
-
 def _start_threads() -> None:
     """Starts Numba's threading layer without the side effects that it has on the caller."""
     import multiprocessing
@@ -131,12 +123,12 @@ def _run_tasks(frame: Any, tasks: int, shares: int) -> int:
 def _runner(parallel: bool) -> Any:
     if parallel:
         _start_threads()
-    cache = DiskCache(f"runner {parallel=}")
+    cache = DiskCache(f"runner {parallel=}", (_run_tasks,))
     function = FunctionType(_run_tasks.__code__, globals())
     function.__qualname__ = cache.symbol
     dispatcher = njit(nogil=True, parallel=parallel, no_cfunc_wrapper=True)(function)
-    dispatcher._cache = cache
-    return dispatcher.compile((_FrameType(), types.int64, types.int64))
+    with cache.serving(dispatcher):
+        return dispatcher.compile((_FrameType(), types.int64, types.int64))
 
 
 class _FrameType(types.Opaque):
@@ -148,8 +140,9 @@ class _FrameType(types.Opaque):
 
 register_model(_FrameType)(models.OpaqueModel)
 
-# Word offsets in the struct that Numba fills in for an array of up to 64 dimensions.
-_LENGTH_WORD, _DATA_WORD, _ARRAY_WORDS = 2, 4, 5 + 2 * 64
+#: Numba's struct for this type has room for any NumPy array. Its fields are found by name, as in
+#: Numba's own unboxing, so a change in their layout is followed or raises.
+_ANY_ARRAY = types.Array(types.uint8, 64, "A")
 
 
 @unbox(_FrameType)
@@ -160,18 +153,18 @@ def _unbox_frame(frame_type: Any, items: Any, unboxing: Any) -> Any:
     adapt = cgutils.get_or_insert_function(builder.module, adapt_type, "numba_adapt_ndarray")
     length = python.list_size(items)
     frame = builder.alloca(WORD, builder.mul(length, WORD(SLOT_WORDS)))
-    array = builder.alloca(WORD, _ARRAY_WORDS)
+    struct = builder.alloca(unboxing.context.get_value_type(_ANY_ARRAY))
+    array = unboxing.context.make_array(_ANY_ARRAY)(unboxing.context, builder, ref=struct)
     with cgutils.for_range(builder, length) as loop:
         item = python.list_getitem(items, loop.index)
         slot = builder.gep(frame, [builder.mul(loop.index, WORD(SLOT_WORDS))])
-        refused = builder.call(adapt, [item, builder.bitcast(array, byte_pointer)])
+        refused = builder.call(adapt, [item, builder.bitcast(struct, byte_pointer)])
         with builder.if_else(cgutils.is_not_null(builder, refused)) as (is_int, is_array):
             with is_int:
                 builder.store(python.long_as_longlong(item), slot)
             with is_array:
-                for position, word in enumerate((_DATA_WORD, _LENGTH_WORD)):
-                    field = builder.load(builder.gep(array, [WORD(word)]))
-                    builder.store(field, builder.gep(slot, [WORD(position)]))
+                builder.store(builder.ptrtoint(array.data, WORD), slot)
+                builder.store(array.nitems, builder.gep(slot, [WORD(1)]))
     return NativeValue(builder.bitcast(frame, byte_pointer), is_error=python.c_api_error())
 
 

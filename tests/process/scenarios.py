@@ -5,6 +5,8 @@ Each imports what it needs itself, because the order of imports is often the poi
 
 import multiprocessing
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -200,6 +202,95 @@ def print_a_code():
     import nbquant as nq
 
     print(nq.quantize(np.float32([2.75]), nq.QParams("int8", 1, rounding="ceil"))[0])
+
+
+def floor_for_ceil(package):
+    """Edits a copy of the package, so that `print_a_code` prints 2 and not 3."""
+    with Path(package, "_arithmetic", "rounding.py").open("a") as source:
+        source.write('\nROUNDINGS["ceil"] = ROUNDINGS["floor"]\n')
+
+
+def edit_between_import_and_call():
+    import nbquant as nq
+
+    floor_for_ceil(nq.__path__[0])
+    print_a_code()
+
+
+def print_an_entry():
+    """Stands in for a kernel at no cost: what it makes depends on the code that is running."""
+    from nbquant import _disk_cache
+    from nbquant._arithmetic.rounding import ROUNDINGS
+
+    if entry := _disk_cache.read("key"):
+        print("loaded", entry.decode())
+    else:
+        made = "floor" if ROUNDINGS["ceil"] is ROUNDINGS["floor"] else "ceil"
+        _disk_cache.write("key", made.encode())
+        print("made", made)
+
+
+def remove_bytecode_after_import():
+    import nbquant as nq
+
+    shutil.rmtree(Path(nq.__path__[0], "_arithmetic", "__pycache__"))
+    print_an_entry()
+
+
+def import_a_newer_submodule():
+    """The edit is undone, as by switching branches and back, and leaves only its trace in time."""
+    import nbquant as nq
+
+    # Modules are listed as they finish loading. These were read before any file was watched.
+    names = list(sys.modules)
+    early = [name for name in names[: names.index("nbquant._disk_cache")] if "nbquant" in name]
+    assert all(name.startswith("nbquant._disk_cache.") for name in early), early
+
+    print_an_entry()
+    source = Path(nq.__path__[0], "nn", "__init__.py")
+    text, times = source.read_text(), source.stat()
+    source.write_text(text + "\nNEWER = True\n")
+    assert nq.nn.NEWER
+    source.write_text(text)
+    os.utime(source, ns=(times.st_atime_ns, times.st_mtime_ns))
+    print_an_entry()
+
+
+def interrupt_each_step():
+    """Ctrl-C arrives in each of the steps that Numba takes once, then the same call is repeated."""
+    import numba
+    import pytest
+    from numba.core.runtime import nrtdynmod
+    from numba.core.typing.context import BaseContext
+
+    def interrupt_in(owner, name):
+        step = getattr(owner, name)
+
+        def interrupted(*arguments):
+            setattr(owner, name, step)
+            signal.raise_signal(signal.SIGINT)
+            return step(*arguments)
+
+        setattr(owner, name, interrupted)
+
+    # A process that was started in the background ignores Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    import nbquant  # noqa: F401
+
+    interrupt_in(nrtdynmod, "compile_nrt_functions")
+    interrupt_in(BaseContext, "insert_function")
+    with pytest.raises(KeyboardInterrupt):
+        check_quantize(size=100)
+    check_quantize(size=100)
+    assert numba.njit(lambda x: abs(x) + 1)(-2) == 3
+
+    # This is while the caller waits for the threads to start.
+    interrupt_in(threading.Thread, "join")
+    with pytest.raises(KeyboardInterrupt):
+        use_threads()
+    use_threads()
+    assert multiprocessing.get_start_method(allow_none=True) is None
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def write_beyond_an_output():

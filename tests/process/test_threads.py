@@ -1,5 +1,8 @@
+import signal
+
 import pytest
 
+from nbquant._compiling import undisturbed
 from tests.process import scenarios
 from tests.process.scenarios import run
 
@@ -36,6 +39,32 @@ def test_results_and_sums_are_the_same_on_any_number_of_threads():
 
 def test_importing_and_calling_change_nothing_in_the_process(tmp_path):
     run(scenarios.side_effects, NUMBA_CACHE_DIR=tmp_path, NUMBA_THREADING_LAYER="workqueue")
+
+
+def test_ctrl_c_in_a_first_compile_arrives_and_breaks_nothing(tmp_path):
+    run(scenarios.interrupt_each_step, NUMBA_CACHE_DIR=tmp_path, NUMBA_THREADING_LAYER="workqueue")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGALRM])
+def test_a_signal_waits_for_the_outermost_step_even_if_that_fails(number):
+    events = []
+
+    def handler(*_):
+        events.append("handled")
+
+    def step():
+        with undisturbed():
+            signal.raise_signal(number)
+        events.append("finished")
+        raise LookupError
+
+    before = signal.signal(number, handler)
+    try:
+        with pytest.raises(LookupError), undisturbed():
+            step()
+    finally:
+        after = signal.signal(number, before)
+    assert (events, after) == (["finished", "handled"], handler)
 
 
 def test_submodules_are_imported_when_first_named():
