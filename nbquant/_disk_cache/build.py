@@ -45,8 +45,8 @@ def digest() -> str:
 def covers(value: Any) -> bool:
     """Whether the digest includes all the code that a kernel or its operands can bring along.
 
-    It does not for a function or a class from elsewhere, such as a user's subclass of a format,
-    nor for a closure, whose name does not show what it holds.
+    It does not for a function or a class from elsewhere, such as a test's own `Step`, nor for a
+    closure, whose name does not show what it holds.
     """
     definition = value if isinstance(value, type | FunctionType) else type(value)
     if str(definition.__module__).partition(".")[0] not in _COVERED:

@@ -1,5 +1,6 @@
 """Which kernels share an entry, which get none, and the checks on Numba's internals."""
 
+import dataclasses
 import inspect
 
 import numba
@@ -10,7 +11,6 @@ from numba.core.ccallback import CFunc
 
 import nbquant as nq
 from nbquant import _disk_cache
-from nbquant._arithmetic.histogram import Add
 from nbquant._lanes import Static, static
 from nbquant.cpu import _compiler, _launch, _numba_cache
 from nbquant.cpu._compiler import bind
@@ -19,10 +19,6 @@ from nbquant.cpu._launch import launch
 
 @static
 class Outside(Static):
-    pass
-
-
-class OwnInt(nq.Int):
     pass
 
 
@@ -89,13 +85,10 @@ def test_a_setting_that_numba_notices_only_as_it_compiles_stores_nothing(disk, e
 
 
 def test_code_from_outside_the_package_is_not_covered():
-    def rule(format):
-        return nq.QParams(format, 1)._rule
-
-    assert _disk_cache.covers((bind, (np.ndarray, np.dtype("bfloat16")), int, None, Add()))
-    assert _disk_cache.covers(rule(nq.nf4))
-    closure = nq.__getattr__
-    for outside in store_length, Outside(), rule(OwnInt(7)), OwnInt, closure:
+    method = nq.QParams("nf4", 1)._rule.method
+    assert _disk_cache.covers((bind, (np.ndarray, np.dtype("bfloat16")), int, None, method))
+    holder, closure = dataclasses.replace(method, outline=Outside()), nq.__getattr__
+    for outside in store_length, Outside, Outside(), holder, closure:
         assert not _disk_cache.covers((bind, (int, outside)))
 
 

@@ -1,0 +1,73 @@
+"""What the package imports is what `pyproject.toml` declares."""
+
+import ast
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+#: The extras that each part may use besides the core. Each set of them must be enough by itself.
+EXTRAS = {
+    "cuda": ["cuda12", "cuda13"],
+    "torch": ["torch"],
+    "jax": ["jax"],
+    "_dask": ["dask"],
+    "checkpoint": ["hub"],
+    "plot": ["plot"],
+}
+
+
+def distribution(module):
+    top, *rest = module.split(".")
+    if top == "cuda":  # A namespace, with a distribution for each name in it.
+        return f"cuda_{rest[0]}"
+    return "numba_cuda" if [top, *rest[:1]] == ["numba", "cuda"] else top
+
+
+def modules_named(node):
+    match node:
+        case ast.Import(names):
+            return [alias.name for alias in names]
+        case ast.ImportFrom(module, names, level=0):
+            return [f"{module}.{alias.name}" for alias in names]
+        case ast.Call(ast.Attribute(attr="import_module"), [ast.Constant(module)]):
+            return [module]
+    return []
+
+
+def imported_by(source):
+    modules = [name for node in ast.walk(ast.parse(source)) for name in modules_named(node)]
+    return set(map(distribution, modules)) - sys.stdlib_module_names - {"nbquant"}
+
+
+def declared(extra):
+    requirements = PROJECT["dependencies"] + PROJECT["optional-dependencies"].get(extra, [])
+    return {re.match(r"[\w-]+", requirement)[0].replace("-", "_") for requirement in requirements}
+
+
+def test_every_import_is_declared():
+    undeclared = {}
+    for path in (ROOT / "nbquant").rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        for extra in [extra for part in parts for extra in EXTRAS.get(part, [])] or [None]:
+            if missing := imported_by(path.read_bytes()) - declared(extra):
+                undeclared[".".join(parts), extra] = missing
+    assert undeclared == {}
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("import os, scipy.linalg", "scipy"),
+        ("def f():\n from cuda import bindings", "cuda_bindings"),
+        ("from numba import cuda", "numba_cuda"),
+        ("importlib.import_module('cupy')", "cupy"),
+    ],
+)
+def test_each_way_to_import_is_seen(source, expected):
+    assert imported_by(source) == {expected}
