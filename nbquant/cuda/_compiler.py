@@ -2,14 +2,18 @@
 
 import functools
 import importlib.metadata
+import os
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from cuda.core import Linker, LinkerOptions, ObjectCode
+from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 from numba import cuda, types
+from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
+from numba.cuda.cudadrv import nvrtc
 from numba.extending import intrinsic
 
 from nbquant import _disk_cache
@@ -24,6 +28,17 @@ Kernel: TypeAlias = Callable[..., None]
 Architecture: TypeAlias = tuple[int, int]
 #: The name of every compiled kernel.
 ENTRY = "nbquant"
+#: The settings of Numba that change the code that it compiles for a GPU.
+_SETTINGS = (
+    "BOUNDSCHECK",
+    "CUDA_DEBUGINFO_DEFAULT",
+    "CUDA_ENABLE_NRT",
+    "DEBUG_JIT",
+    "DEBUGINFO_DEFAULT",
+    "EXTEND_VARIABLE_LIFETIMES",
+    "FORCE_CUDA_CC",
+    "OPT",
+)
 
 
 class Program(NamedTuple):
@@ -67,6 +82,7 @@ def _entry(program: Program, architecture: Architecture) -> Any:
 
 @global_compiler_lock
 def compile_ptx(program: Program, architecture: Architecture) -> str:
+    _check_supported(architecture)
     words = count_words(program.fixed) + count_words(program.varying)
     signature = (types.UniTuple(types.int64, words),)
     bounds = (THREADS, 4) if program.kernel in _THRIFTY else THREADS
@@ -79,6 +95,16 @@ def compile_ptx(program: Program, architecture: Architecture) -> str:
     )[0]
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
     return ptx.replace(mangled, ENTRY)
+
+
+def _check_supported(architecture: Architecture) -> None:
+    oldest = nvrtc.get_lowest_supported_cc()
+    if architecture < oldest:
+        raise RuntimeError(
+            "this GPU has compute capability {}.{}, and the installed CUDA compiler needs {}.{} or "
+            "later: for 6.0 to 7.2, as in a P100 or V100, pip install 'nbquant[cuda12]' in an "
+            "environment without CUDA 13".format(*architecture, *oldest)
+        )
 
 
 @functools.cache
@@ -102,7 +128,7 @@ def assemble(ptx: str, architecture: Architecture) -> tuple[bytes, str]:
 def cached(name: str, program: Program, build: Callable[[], bytes]) -> bytes:
     """What `build` makes of `program`, from the disk cache if it is there."""
     kernel = f"{program.kernel.__module__}.{program.kernel.__qualname__}"
-    key = f"{name} {kernel} {program[1:]} {_toolchain()}"
+    key = f"{name} {kernel} {program[1:]} {_toolchain()} {_settings()}"
     code = _disk_cache.read(key)
     if code is None:
         code = build()
@@ -117,6 +143,24 @@ def machine_code(program: Program, architecture: Architecture) -> bytes:
     return cached(f"cubin {architecture}", program, build)
 
 
+def _settings() -> list[Any]:
+    # Numba reads the environment again before it compiles.
+    config.reload_config()
+    return [getattr(config, name, None) or None for name in _SETTINGS]
+
+
 @functools.cache
-def _toolchain() -> tuple[str, ...]:
-    return tuple(importlib.metadata.version(name) for name in ("numba-cuda", "cuda-bindings"))
+def _toolchain() -> tuple[Any, ...]:
+    packages = ("numba-cuda", "cuda-bindings", "cuda-core")
+    # NVRTC only decides which architecture the other two compile for.
+    libraries = ("nvvm", "nvJitLink", "nvrtc")
+    return *map(importlib.metadata.version, packages), *map(_build_of, libraries)
+
+
+def _build_of(library: str) -> tuple[int, int] | None:
+    """Tells builds apart by their files: NVVM gives its version as 2.0 in every toolkit."""
+    try:
+        file = os.stat(load_nvidia_dynamic_lib(library).abs_path or "")
+    except (DynamicLibNotFoundError, OSError):
+        return None
+    return file.st_size, file.st_mtime_ns

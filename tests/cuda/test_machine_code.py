@@ -1,16 +1,28 @@
 """What the compiler and the assembler make of each family of kernels."""
 
 import re
+import types
 
 import numpy as np
 import pytest
+from numba.core import config
 
 import nbquant as nq
-from nbquant.cuda import _compiler, _driver
+from nbquant.cuda import _compiler, _copy, _driver
 from tests.cuda.families import FAMILIES, forget_launches, launches_of
 from tests.cuda.simulator import ptx_of
 
 _WIDE = r"\.global\.(v4\.[bsuf]32|v2\.[bsuf]64)"
+_BITS = np.dtype("uint32")
+_COPY = _compiler.Program(
+    _copy.copy, (tuple, int, (tuple,)), np.dtype("int64"), (tuple, _BITS, _BITS)
+)
+
+
+@pytest.fixture(autouse=True)
+def _settings_as_before():
+    yield
+    config.reload_config()
 
 
 @pytest.mark.parametrize(
@@ -51,6 +63,37 @@ def test_float64_input_shows_as_float64(device, driver):
     with driver.recording() as (_, launches):
         nq.quantize(device.put(np.ones(9)), nq.QParams("int8", 0.1))
     assert "div.rn.f64" in launches[0].ptx
+
+
+@pytest.mark.parametrize("setting", ["NUMBA_CUDA_DEBUGINFO=1", "NUMBA_OPT=0"])
+@pytest.mark.filterwarnings("ignore:.*debug=True")
+def test_a_debugging_run_leaves_no_slow_code_behind(monkeypatch, tmp_path, setting):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    expected = _compiler.assemble(_compiler.compile_ptx(_COPY, (9, 0)), (9, 0))[0]
+    with monkeypatch.context() as patch:
+        patch.setenv(*setting.split("="))
+        slow = _compiler.machine_code(_COPY, (9, 0))
+    assert len(_compiler.machine_code(_COPY, (9, 0))) == len(expected) != len(slow)
+
+
+@pytest.mark.parametrize("library", ["nvvm", "nvJitLink"])
+def test_another_build_of_a_compiler_has_its_own_entries(monkeypatch, tmp_path, library):
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(_compiler, "_toolchain", _compiler._toolchain.__wrapped__)
+    assert [_compiler.cached("", _COPY, lambda code=code: code) for code in (b"1", b"2")] == [
+        b"1"
+    ] * 2
+    load, other = _compiler.load_nvidia_dynamic_lib, types.SimpleNamespace(abs_path=__file__)
+    monkeypatch.setattr(
+        _compiler, "load_nvidia_dynamic_lib", lambda name: other if name == library else load(name)
+    )
+    assert _compiler.cached("", _COPY, lambda: b"3") == b"3"
+
+
+def test_a_gpu_too_old_for_the_compiler_is_told_the_way_out():
+    with pytest.raises(RuntimeError, match=r"capability 7\.0.* needs 7\.5 .*'nbquant\[cuda12\]'"):
+        _compiler.machine_code(_COPY, (7, 0))
+    assert _compiler.machine_code(_COPY, (7, 5)).startswith(b"\x7fELF")
 
 
 def test_machine_code_comes_from_the_disk_cache(device, monkeypatch, tmp_path):
