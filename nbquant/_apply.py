@@ -136,13 +136,15 @@ def _run(
 ) -> tuple[Array, ...]:
     grid = source.grid(qp._granularity, step.indexed)
     scale, zero, tensor_scale = qp._for_grid(source.device, grid, source.order)
-    uniform = (tensor_scale, key_for(step, seed), *more_params)
+    uniform = (tensor_scale, key_for(step, seed, source.device), *more_params)
     job = Job(step, (source.array, *more_inputs), outputs, (scale, zero), uniform)
     return source.device.run(job, grid)
 
 
-def key_for(step: elementwise.RuleStep, seed: int | None) -> int | None:
+def key_for(step: elementwise.RuleStep, seed: int | None, device: Device) -> int | None:
     """The noise key if the step is stochastic. Other steps check a seed, and ignore it."""
+    if step.indexed and seed is None:
+        device.check_can_draw_seed()
     key = noise_key(seed) if step.indexed or seed is not None else None
     return key if step.indexed else None
 

@@ -75,7 +75,7 @@ def _checked(scheme: Any) -> Scheme:
 def _run_dynamic(
     step: RuleStep, source: Source, scheme: Scheme, output: Array, seed: int | None
 ) -> tuple[Grid, Scales]:
-    device, inputs, key = source.device, (source.array,), key_for(step, seed)
+    device, inputs, key = source.device, (source.array,), key_for(step, seed, source.device)
     grid = source.grid(scheme._granularity, step.indexed)
     if scheme.clip_search:
         scales = _choose(source, scheme, grid)

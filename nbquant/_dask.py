@@ -198,7 +198,8 @@ def _run_step(
     scale, zero, tensor_scale = qp._for_grid(source.device, grid, source.order)
     result = source.result(dtype)
     output = raw_bits(result, qp.format) if isinstance(step, Quantize) else result
-    job = Job(step, (source.array,), (output,), (scale, zero), (tensor_scale, key_for(step, seed)))
+    key = key_for(step, seed, source.device)
+    job = Job(step, (source.array,), (output,), (scale, zero), (tensor_scale, key))
     if step.indexed:
         origin = sum(start * math.prod(whole[i + 1 :]) for i, (start, _) in enumerate(place))
         job = job._replace(step=_Shifted(step), uniform=(*job.uniform, origin))

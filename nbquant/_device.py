@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -36,6 +36,17 @@ class Bags(NamedTuple):
     offsets: Array
     weights: Array | None
     mean: bool
+
+
+class Graph(Protocol):
+    """A recording of a device's work, which the caller replays without us."""
+
+    def is_alive(self) -> bool:
+        """Whether it may yet be replayed."""
+
+
+def not_capturable(what: str, remedy: str) -> RuntimeError:
+    return RuntimeError(f"a CUDA graph cannot capture {what}: {remedy}")
 
 
 class Device(ABC):
@@ -128,6 +139,24 @@ class Device(ABC):
     def wait(self) -> None:  # noqa: B027
         """Returns once the device has done all that it was asked to."""
 
+    def graph(self) -> Graph | None:
+        """The graph that is capturing this device's work. Until a replay, none of that has run."""
+        return None
+
+    def check_can_draw_seed(self) -> None:
+        if self.graph():
+            raise not_capturable(
+                "stochastic rounding without a seed, as each replay would have the same noise",
+                "round outside the graph, or give a seed if that is what you want",
+            )
+
+    def overwrite(self, destination: Array, source: Array) -> None:
+        """`copy`, into an array of ours that earlier calls have read."""
+        self.copy(destination, source)
+
+    def lend(self, array: Array) -> None:  # noqa: B027
+        """Readies an array from an earlier call for the next work of the caller's library."""
+
     def for_tracing(self, array: Array) -> Any:
         """The array as something that `torch.compile` can read, if this device has such a thing."""
         return array
@@ -148,6 +177,20 @@ class Device(ABC):
     def fetch(self, array: Array, home: "Device") -> Array:
         """A small array that lives on `home`, on this device."""
         return array if home.name == self.name else self.upload(home.download(array))
+
+    def fetch_once(
+        self, arrays: tuple[Array | None, ...], home: "Device", copies: dict[Hashable, Any]
+    ) -> tuple[Array | None, ...]:
+        """`fetch` for arrays that never change. Their owner keeps `copies`, by device name."""
+        fetched = copies.get(self.name)
+        if fetched is None:
+            fetched = tuple([None if a is None else self.fetch(a, home) for a in arrays])
+            # A captured copy is only made when the graph is replayed.
+            if not self.graph():
+                # The next use may be on another stream, whose owner knows nothing of this copy.
+                self.wait()
+                copies[self.name] = fetched
+        return fetched
 
 
 def is_dense(array: Array, order: Order) -> bool:

@@ -7,13 +7,16 @@ import numpy as np
 
 from nbquant._arrays import take
 from nbquant._blocks import Shape
-from nbquant._device import Array
+from nbquant._device import Array, Device
 from nbquant._dtypes import FLOAT64, INT64
 from nbquant._scheme import Scheme
 
 
 class State(NamedTuple):
-    """Arrays in C order and the shape of the scale. An update replaces them, never changes them."""
+    """Arrays in C order and the shape of the scale.
+
+    An update replaces them. Only while a graph has their addresses are they changed in place.
+    """
 
     min: Array
     max: Array
@@ -21,6 +24,25 @@ class State(NamedTuple):
     nonfinite: Array
     #: A histogram's counts, in `HISTOGRAM_UNIT`s, along one more axis.
     histogram: Array | None = None
+
+
+def cloned(device: Device, state: State) -> State:
+    arrays = [a if a is None else device.empty(a.shape, a.dtype) for a in state]
+    return overwritten(device, State(*arrays), state, device)
+
+
+def overwritten(device: Device, old: State, new: State, home: Device) -> State:
+    """The arrays of `old`, with the values of `new`, which lives on `home`."""
+    if new.min.shape != old.min.shape or not np.can_cast(new.min.dtype, old.min.dtype):
+        raise ValueError(
+            f"the observer's ranges must stay {old.min.dtype} of shape {old.min.shape} while a "
+            f"CUDA graph uses them, not become {new.min.dtype} of shape {new.min.shape}"
+        )
+    for to, values in zip(old, new, strict=True):
+        if to is not None and values is not None:
+            arrived = device.upload(values.astype(to.dtype)) if home.is_host else values
+            device.overwrite(to, arrived)
+    return State(*old)
 
 
 def checked_state(

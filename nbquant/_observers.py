@@ -18,9 +18,9 @@ from nbquant._arithmetic.step import as_operand
 from nbquant._arrays import Source, check_same_device, export_copy, lazy_version
 from nbquant._blocks import Grid, Shape
 from nbquant._choose import qparams_of, scales_from_range
-from nbquant._device import Array, Device, Job
+from nbquant._device import Array, Device, Graph, Job, not_capturable
 from nbquant._dtypes import FLOAT32, FLOAT64, INT64
-from nbquant._observer_state import State, checked_state
+from nbquant._observer_state import State, checked_state, cloned, overwritten
 from nbquant._qparams import QParams
 from nbquant._scheme import Scheme
 from nbquant.cpu._device import HOST
@@ -28,6 +28,11 @@ from nbquant.cpu._device import HOST
 
 class Observer:
     """The part that all observers share. docs/architecture.md lists the hooks of a subclass."""
+
+    _device: Device = HOST
+    _state: State | None = None
+    #: The graphs that captured a use of the state, and so may read or change it at any time.
+    _graphs: frozenset[Graph] = frozenset()
 
     def __init__(self, scheme: Scheme) -> None:
         self._scheme = _checks.instance("scheme", scheme, Scheme)
@@ -46,8 +51,7 @@ class Observer:
 
     def reset(self) -> Self:
         """Forgets everything that was observed."""
-        self._device: Device = HOST
-        self._state: State | None = None
+        self._store(HOST, None)
         return self
 
     def update(self, x: Any) -> Self:
@@ -62,8 +66,29 @@ class Observer:
             if skipped:
                 message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-            self._device, self._state = device, state
+            self._store(device, state)
         return self
+
+    def _store(self, device: Device, state: State | None) -> None:
+        """Replaces the state, or its values if a graph has its addresses."""
+        self._note_graph(self._device)
+        if self._graphs:
+            self._graphs = frozenset(graph for graph in self._graphs if graph.is_alive())
+        if self._graphs and self._state is not None:
+            values = state or self._empty_state(self._state.min.shape)
+            writer = self._device if device.is_host else device
+            device, state = writer, overwritten(writer, self._state, values, device)
+        self._device, self._state = device, state
+
+    def _note_graph(self, device: Device) -> None:
+        """Comes with every use of the state on `device`."""
+        if graph := device.graph():
+            if self._device.is_host:
+                raise not_capturable(
+                    "an observer's first work on a GPU, as each replay would start it afresh",
+                    "update it once before the capture, and reset it afterwards if need be",
+                )
+            self._graphs |= {graph}
 
     def _observed(self, x: Any) -> tuple[Device, State | None, int]:
         """The device and the state after a batch, and how many of its values to warn of."""
@@ -96,7 +121,7 @@ class Observer:
         """The scheme's qparams for the range observed. Before any data, a tensor's scale is 1."""
         scheme = self._scheme
         if self._state is not None:
-            scales = scales_from_range(self._device, scheme, *self._range(self._state))
+            scales = scales_from_range(self._device, scheme, *self._range(self._current()))
             return qparams_of(scheme, self._device, scales)
         if scheme.axis is not None or scheme.block is not None:
             raise ValueError("the observer must see data first: it knows no shape for the scale")
@@ -114,7 +139,7 @@ class Observer:
         """Replaces what was observed with the `state_dict` of an observer like this one."""
         if not _checks.instance("state", state, Mapping):  # type: ignore[type-abstract]
             return self.reset()
-        self._device, self._state = HOST, checked_state(state, self._scheme, self._empty_state)
+        self._store(HOST, checked_state(state, self._scheme, self._empty_state))
         return self
 
     def _options(self) -> dict[str, Any]:
@@ -123,7 +148,7 @@ class Observer:
 
     def _own_attributes(self) -> dict[str, Any]:
         """The attributes that a subclass or a user added."""
-        common = ("_scheme", "_locks", "_device", "_state")
+        common = ("_scheme", "_locks", "_device", "_state", "_graphs")
         return {name: value for name, value in vars(self).items() if name not in common}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -135,9 +160,11 @@ class Observer:
         return copy.deepcopy(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        # The state is never changed in place, so copies share it, on any device.
         result = memo[id(self)] = type(self).__new__(type(self))
         vars(result).update(vars(self) | copy.deepcopy(self._own_attributes(), memo), _locks={})
+        # State on the host never changes in place, so copies share it.
+        if not self._device.is_host:
+            result._state, result._graphs = cloned(self._device, self._current()), frozenset()
         return result
 
     def __repr__(self) -> str:
@@ -149,6 +176,7 @@ class Observer:
         return State(lo, hi, np.zeros(shape, INT64))
 
     def _current(self) -> State:
+        self._note_graph(self._device)
         return self._state or self._empty_state(())
 
     def _state_for(self, device: Device, shape: Shape, name: str) -> State:
@@ -160,6 +188,7 @@ class Observer:
             )
         if not self._device.is_host:
             check_same_device(name, device, self._device)
+        self._note_graph(device)
         return State(*(None if a is None else device.fetch(a, self._device) for a in state))
 
     def _observe(

@@ -61,7 +61,7 @@ class QParams:
     _scale_format: np.dtype
     _home: Device
     _scales: Scales
-    _copies: dict[Hashable, Scales]
+    _copies: dict[Hashable, tuple[Array | None, ...]]
     #: The settings as text, and the arrays: plain attributes, for `torch.compile` to read.
     _portable: tuple[str, tuple[Any, ...]]
 
@@ -240,14 +240,11 @@ class QParams:
         return result
 
     def _on(self, device: Device) -> Scales:
-        """The arrays on `device`, where they are copied once."""
-        scales = self._copies.get(device.name)
-        if scales is None:
-            arrays = (None if a is None else device.fetch(a, self._home) for a in self._scales)
-            scales = Scales(*arrays)
-            # The next use may be on another stream, whose owner knows nothing of this copy.
-            device.wait()
-            self._copies[device.name] = scales
+        """The arrays on `device`, where they are copied once, for its library to read."""
+        scales = Scales(*device.fetch_once(self._scales, self._home, self._copies))
+        for array in scales:
+            if array is not None:
+                device.lend(array)
         return scales
 
     def _check_fits(self, grid: Grid) -> None:
@@ -257,12 +254,13 @@ class QParams:
                 f"and block={self.block}, not {self._scales.block.shape}"
             )
 
-    def _for_grid(self, device: Device, grid: Grid, order: Order) -> Scales:
+    def _for_grid(self, device: Device, grid: Grid, order: Order) -> tuple[Array, ...]:
         """The arrays as the operands of a job."""
         self._check_fits(grid)
         if grid.blocks == 1 and self._home.is_host:
             return self._scales
-        scales = block, zero, tensor = self._on(device)
+        scales: tuple[Array, ...] = device.fetch_once(self._scales, self._home, self._copies)
+        block, zero, tensor = scales
         if block.ndim < 2:
             return scales
         return Scales(

@@ -20,8 +20,12 @@ class Memory:
     writeable: bool = True
     #: Whether its library could reuse it, once the owner is gone, before our kernels have run.
     borrowed: bool = False
-    #: For our own allocations, such as scales: the stream whose pool takes the memory back.
+    #: For our own allocations, such as scales: the stream that writes it and takes it back.
     stream: int | None = None
+    #: The `Graph` in whose capture we allocated it, which answers for its life in replays.
+    graph: Any = None
+    #: The other streams that have waited for it to be written.
+    readers: tuple[int, ...] = ()
 
 
 class Flags(NamedTuple):

@@ -8,13 +8,14 @@ import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, Tally, Total
 from nbquant._blocks import Granularity, Grid, Shape, grid_of
-from nbquant._device import Bags, Device, Job
+from nbquant._device import Array, Bags, Device, Job, not_capturable
 from nbquant._dtypes import INT64, unsigned
 from nbquant._lanes import Lanes, constant, static
 from nbquant._layouts.bits import RowStep
 from nbquant._layouts.layout import Layout
 from nbquant.cuda import _codec, _copy, _driver, _launches
 from nbquant.cuda._array import DeviceArray, Memory
+from nbquant.cuda._graph import Graph
 from nbquant.cuda._launches import placements
 from nbquant.cuda._operands import flatten
 
@@ -54,6 +55,8 @@ class CudaDevice(Device):
     """A subclass for each array library supplies its stream, its memory and its arrays."""
 
     is_host = False
+    #: Whether the library sets aside, for a graph's replays, what it allocates during the capture.
+    has_graph_pools = False
 
     def __init__(self, ordinal: int) -> None:
         self.name = f"cuda:{ordinal}"
@@ -62,6 +65,16 @@ class CudaDevice(Device):
     @abstractmethod
     def stream(self) -> int:
         """The stream that the library would now use for its own work."""
+
+    def graph(self) -> Graph | None:
+        return self.gpu.graph(self.stream())
+
+    def _allocated(self, owner: Any, address: int, shape: Shape, dtype: np.dtype) -> DeviceArray:
+        """What `allocate` returns, for the memory that it got from the library."""
+        graph = self.gpu.graph(stream := self.stream())
+        if graph and not self.has_graph_pools:
+            graph.keep(owner)
+        return DeviceArray(Memory(owner, self, True, False, stream, graph), address, shape, dtype)
 
     def run(self, job: Job, grid: Grid) -> tuple[DeviceArray, ...]:
         step = job.step
@@ -127,6 +140,7 @@ class CudaDevice(Device):
 
     def _first_fault(self, launch: _driver.Launch, *operands: Any) -> int | None:
         """Runs a kernel that lowers its last operand, a verdict, to the number of each bad item."""
+        self.gpu.check_can_wait(self.stream())
         with self.gpu.mailbox() as words:
             words[0] = _NO_FAULT
             self._launch(launch, *operands, self._in_mailbox(words))
@@ -135,6 +149,7 @@ class CudaDevice(Device):
 
     def read_totals(self, job: Job) -> list[Any]:
         totals = job.step.totals
+        self.gpu.check_can_wait(self.stream())
         with self.gpu.mailbox() as words:
             slots = [words[i:].view(total.dtype) for i, total in enumerate(totals)]
             outputs = tuple([self._in_mailbox(slot) for slot in slots])
@@ -172,6 +187,27 @@ class CudaDevice(Device):
             launch = _launches.copy(source.size, _copy.strides_of(destination, source))
             self._launch(launch, destination.view(bits), source.view(bits))
 
+    def overwrite(self, destination: DeviceArray, source: DeviceArray) -> None:
+        self.copy(destination, source)
+        memory, stream = destination.memory, self.stream()
+        if memory.stream is not None and memory.stream != stream:
+            self._hand_over(stream, memory.stream)
+        memory.readers = ()
+
+    def lend(self, array: DeviceArray) -> None:
+        memory, stream = array.memory, self.stream()
+        self._keep_for_graph([memory], stream)
+        if memory.home is self and memory.stream not in (None, stream):
+            self._await_writer(memory, stream)
+            self._retain(memory, stream)
+
+    def fetch(self, array: Array, home: Device) -> DeviceArray:
+        if not home.is_host and home.name != self.name and self.graph():
+            raise not_capturable(
+                f"a copy from {home.name} to {self.name}", "make the call once before the capture"
+            )
+        return super().fetch(array, home)
+
     def address(self, array: DeviceArray) -> int:
         return array.address
 
@@ -183,9 +219,12 @@ class CudaDevice(Device):
         return result
 
     def download(self, array: DeviceArray) -> np.ndarray:
+        self.gpu.check_can_wait(self.stream())
         array, result = self.dense(array), np.empty(array.shape, array.dtype)
         if array.size:
-            self.gpu.read(result, array.address, array.memory.home.stream())
+            self.gpu.check_can_wait(stream := array.memory.home.stream())
+            self._await_writer(array.memory, stream)
+            self.gpu.read(result, array.address, stream)
         return result
 
     def wait(self) -> None:
@@ -196,6 +235,8 @@ class CudaDevice(Device):
         words: list[int] = []
         memories: list[Memory] = []
         kind, stream = flatten(operands, words, memories), self.stream()
+        if stream:
+            self._keep_for_graph(memories, stream)
         foreign = [
             memory
             for memory in memories
@@ -204,14 +245,36 @@ class CudaDevice(Device):
         if not foreign:
             return self.gpu.launch(launch, kind, words, stream)
         others = {memory.home.stream() for memory in foreign} - {stream}
+        strays = [memory for memory in foreign if memory.stream not in (None, stream, *others)]
         for other in others:
             self.gpu.order(other, stream)
+        for memory in strays:
+            self._await_writer(memory, stream)
         self.gpu.launch(launch, kind, words, stream)
         for other in others:
-            self.gpu.order(stream, other)
+            self._hand_over(stream, other)
         for memory in foreign:
-            if memory.borrowed or memory.stream not in (None, stream):
+            if memory.borrowed or memory in strays:
                 self._retain(memory, stream)
+
+    def _keep_for_graph(self, memories: list[Memory], stream: int) -> None:
+        """A graph may outlive the qparams or the observer whose arrays it reads."""
+        if graph := self.gpu.graph(stream):
+            for memory in memories:
+                if memory.stream is not None and memory.graph is not graph:
+                    graph.keep(memory.owner)
+
+    def _await_writer(self, memory: Memory, stream: int) -> None:
+        """Once is enough for each stream, unless the wait is only captured."""
+        if memory.stream is not None and stream not in (memory.stream, *memory.readers):
+            self.gpu.order(memory.stream, stream)
+            if not self.gpu.graph(stream):
+                memory.readers += (stream,)
+
+    def _hand_over(self, stream: int, other: int) -> None:
+        """Makes the other stream wait for our work, unless that would draw it into a capture."""
+        if self.gpu.graph(stream) is self.gpu.graph(other):
+            self.gpu.order(stream, other)
 
     def _retain(self, memory: Memory, stream: int) -> None:
         """Stops the memory's library from reusing it before the stream's present work is done."""

@@ -20,9 +20,7 @@ from nbquant._frameworks import export_through, from_dlpack_of, is_instance, is_
 from nbquant.cuda import _driver
 from nbquant.cuda._array import DeviceArray, Memory
 from nbquant.cuda._device import CudaDevice
-
-#: What DLPack and the CUDA array interface call stream 0.
-_LEGACY_STREAM = 1
+from nbquant.cuda._driver import LEGACY_STREAM
 
 
 def take(value: Any) -> tuple[CudaDevice, DeviceArray]:
@@ -35,6 +33,8 @@ def take(value: Any) -> tuple[CudaDevice, DeviceArray]:
         array = _view_by_dlpack(value)
     else:
         array = _view_by_interface(value)
+        if array.memory.home.graph():
+            raise _driver.outside_capture()
         # Its stream may be destroyed along with it, so results must not be bound to that.
         return _per_gpu(Numba, array.memory.home.gpu.ordinal), array
     return array.memory.home, array
@@ -52,6 +52,8 @@ def _per_gpu(library: type[Any], ordinal: int) -> Any:
 
 
 class Torch(CudaDevice):
+    has_graph_pools = True
+
     def __init__(self, ordinal: int) -> None:
         super().__init__(ordinal)
         torch = self._torch = sys.modules["torch"]
@@ -72,9 +74,7 @@ class Torch(CudaDevice):
     def allocate(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         own = self._own_dtypes.get(dtype) or self._own_dtypes[unsigned(dtype)]
         tensor = self._torch.empty(shape, dtype=own, device=self._place)
-        return DeviceArray(
-            Memory(tensor, self, stream=self.stream()), tensor.data_ptr(), shape, dtype
-        )
+        return self._allocated(tensor, tensor.data_ptr(), shape, dtype)
 
     def _retain(self, memory: Memory, stream: int) -> None:
         if memory.home is not self:
@@ -124,7 +124,10 @@ class CuPy(CudaDevice):
     def allocate(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         with self._cupy.cuda.Device(self.gpu.ordinal):
             array = self._cupy.empty(shape, unsigned(dtype))
-        return DeviceArray(Memory(array, self, stream=self.stream()), array.data.ptr, shape, dtype)
+        # CuPy destroys a stream along with its object, and a later reader must wait for this one.
+        stream = self._cupy.cuda.get_current_stream(self.gpu.ordinal)
+        owner = types.SimpleNamespace(data=array.data, stream=stream)
+        return self._allocated(owner, array.data.ptr, shape, dtype)
 
     def view(self, array: Any) -> DeviceArray:
         return DeviceArray(
@@ -143,6 +146,9 @@ class CuPy(CudaDevice):
 class Numba(CudaDevice):
     """Numba has no current stream: each array is bound to one, and so are the results."""
 
+    #: Whether results may be in use on streams that we know nothing of.
+    _has_hidden_streams = False
+
     def __init__(self, ordinal: int, stream: Any = 0) -> None:
         super().__init__(ordinal)
         self._stream = stream
@@ -152,8 +158,9 @@ class Numba(CudaDevice):
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         size = max(math.prod(shape), 1) * dtype.itemsize
-        allocation = _driver.Allocation(self.gpu, size, self._stream)
-        return DeviceArray(Memory(allocation, self), allocation.address, shape, dtype)
+        stream = None if self._has_hidden_streams else self._stream
+        allocation = _driver.Allocation(self.gpu, size, stream)
+        return self._allocated(allocation, allocation.address, shape, dtype)
 
     def export(self, array: DeviceArray) -> Any:
         size = array.size * array.dtype.itemsize
@@ -186,6 +193,8 @@ def _view_by_interface(value: Any) -> DeviceArray:
 class Foreign(Numba):
     """For JAX and other libraries that keep their streams to themselves, and speak DLPack."""
 
+    _has_hidden_streams = True
+
     def __init__(self, ordinal: int, from_dlpack: Callable[[Any], Any]) -> None:
         super().__init__(ordinal)
         self._from_dlpack = from_dlpack
@@ -195,7 +204,7 @@ class Foreign(Numba):
 
 
 def _view_by_dlpack(value: Any) -> DeviceArray:
-    capsule = _dlpack.request(value, stream=_LEGACY_STREAM)
+    capsule = _dlpack.request(value, stream=LEGACY_STREAM)
     tensor, from_dlpack = _dlpack.tensor_in(capsule), from_dlpack_of(value)
     home = Foreign(tensor.device_id, from_dlpack) if from_dlpack else Numba(tensor.device_id)
     dtype, axes = tensor.dtype, range(tensor.ndim)
@@ -215,7 +224,7 @@ class _Producer:
         return _dlpack.CUDA_TYPES[0], self._gpu.ordinal
 
     def __dlpack__(self, stream: int | None = None, max_version: Any = None, **_: Any) -> Any:
-        if stream not in (None, -1, _LEGACY_STREAM):
+        if stream not in (None, -1, LEGACY_STREAM):
             self._gpu.order(0, int(stream))
         array = self._array
         interface = {

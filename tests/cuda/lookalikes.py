@@ -1,6 +1,7 @@
 """Arrays that say they are on a GPU, over host memory that the simulator can reach."""
 
 import contextlib
+import math
 import types
 
 import numpy as np
@@ -43,8 +44,8 @@ class Shared:
         return cls(_dlpack.to_numpy(_dlpack.Offer(capsule)))
 
 
-def cupy_module(memory):
-    """The part of CuPy that the back end calls. Its current stream is 55."""
+def cupy_module(memory, current_stream):
+    """The part of CuPy that the back end calls."""
 
     class Pointer:
         def __init__(self, block, offset=0):
@@ -63,11 +64,11 @@ def cupy_module(memory):
             self.strides = self.host.strides
 
     def empty(shape, dtype):
-        size = np.prod(shape) * np.dtype(dtype).itemsize
-        return Array(tuple(np.atleast_1d(shape).tolist()), dtype, Pointer(memory.allocate(size)))
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        return Array(shape, dtype, Pointer(memory.allocate(size)))
 
     cuda = types.SimpleNamespace(
         Device=contextlib.nullcontext,
-        get_current_stream=lambda ordinal: types.SimpleNamespace(ptr=55),
+        get_current_stream=lambda ordinal: types.SimpleNamespace(ptr=current_stream()),
     )
     return types.SimpleNamespace(ndarray=Array, empty=empty, cuda=cuda)

@@ -11,6 +11,7 @@ import itertools
 import os
 import re
 import threading
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from cuda.bindings import driver
 from numba.cuda.cudadrv import devices
 
 from nbquant.cuda import _compiler, _driver
+from tests.cuda.captures import Captures, DriverError
 from tests.cuda.interpreter import Kernel, Traffic
 from tests.cuda.memory import GlobalMemory
 
@@ -52,16 +54,20 @@ def _succeeds(function):
     @functools.wraps(function)
     def call(self, *arguments):
         with self.lock:
-            result = function(self, *arguments)
+            try:
+                result = function(self, *arguments)
+            except DriverError as error:
+                return error.status, None
             if self.calls is not None:
                 self.calls.append((function.__name__, *arguments))
-        return (_SUCCESS,) if result is None else (_SUCCESS, result)
+        results = () if result is None else result if type(result) is list else (result,)
+        return _SUCCESS, *results
 
     return call
 
 
 class Driver:
-    """Two GPUs. Work is done at once, so streams and events are only noted."""
+    """Two GPUs. Work is done at once unless it is captured, so streams only matter to graphs."""
 
     def __init__(self):
         self.memory, self.lock = GlobalMemory(), threading.RLock()
@@ -72,6 +78,7 @@ class Driver:
         self.only = range
         #: Whether events are reported as not yet reached.
         self.busy = False
+        self.captures, self.version = Captures(), 13000
 
     def __getattr__(self, name):
         if name.startswith("CU"):
@@ -106,6 +113,10 @@ class Driver:
         assert flags == 0
 
     @_succeeds
+    def cuDriverGetVersion(self):
+        return self.version
+
+    @_succeeds
     def cuDeviceGet(self, ordinal):
         return range(2)[ordinal]
 
@@ -138,26 +149,47 @@ class Driver:
     def cuCtxGetDevice(self):
         return self._ordinal
 
-    @_succeeds
-    def cuMemAllocAsync(self, size, stream):
+    def _allocate(self, size):
         assert size > 0
         block = self.memory.allocate(size)
         self.allocations[block.ctypes.data] = block, self._ordinal
         return block.ctypes.data
 
+    def _set(self, address, values, stream):
+        self.captures.queue(
+            stream, lambda: self._copy(address, values.ctypes.data, values.nbytes, address)
+        )
+
+    @_succeeds
+    def cuMemAlloc(self, size):
+        self.captures.check_unsafe_call()
+        return self._allocate(size)
+
+    @_succeeds
+    def cuMemAllocAsync(self, size, stream):
+        address = self._allocate(size)
+        self.captures.allocate(address, stream)
+        return address
+
     @_succeeds
     def cuMemHostAlloc(self, size, flags):
+        self.captures.check_unsafe_call()
         self._pinned.append(self.memory.allocate(size))
         return self._pinned[-1].ctypes.data
 
     @_succeeds
-    def cuMemsetD8Async(self, address, value, size, stream):
-        source = np.full(size, value, np.uint8)
-        self._copy(address, source.ctypes.data, size, address)
+    def cuMemsetD8Async(self, address, value, count, stream):
+        self._set(address, np.full(count, value, np.uint8), stream)
+
+    @_succeeds
+    def cuMemsetD32Async(self, address, value, count, stream):
+        assert address % 4 == 0
+        self._set(address, np.full(count, value, np.uint32), stream)
 
     @_succeeds
     def cuMemFreeAsync(self, address, stream):
-        assert self.allocations.pop(address)[1] == self._ordinal
+        if self.captures.free(address, stream):
+            assert self.allocations.pop(address)[1] == self._ordinal
 
     @_succeeds
     def cuPointerGetAttribute(self, attribute, address):
@@ -166,14 +198,15 @@ class Driver:
 
     @_succeeds
     def cuMemcpyHtoDAsync(self, destination, source, size, stream):
-        self._copy(destination, source, size, destination)
+        self.captures.queue(stream, lambda: self._copy(destination, source, size, destination))
 
     @_succeeds
     def cuMemcpyDtoHAsync(self, destination, source, size, stream):
-        self._copy(destination, source, size, source)
+        self.captures.queue(stream, lambda: self._copy(destination, source, size, source))
 
     @_succeeds
     def cuModuleLoadData(self, image):
+        self.captures.check_unsafe_call()
         program, ptx = image
         return program, Kernel(ptx, self.memory), self._ordinal
 
@@ -201,7 +234,8 @@ class Driver:
         assert _words_at(size, 1) == [8 * len(kernel.params)]
         traffic = None if self.launches is None else Traffic()
         words = _words_at(params, len(kernel.params))
-        kernel.launch(words, ctas, threads, shared_bytes, traffic, self.only(ctas))
+        operands = words, ctas, threads, shared_bytes, traffic, self.only(ctas)
+        self.captures.queue(stream, lambda: kernel.launch(*operands))
         if traffic:
             self.launches.append(Launch(program, kernel.ptx, ctas, stream, traffic))
 
@@ -209,20 +243,62 @@ class Driver:
     def cuEventCreate(self, flags):
         return next(self._events)
 
+    @_succeeds
     def cuEventQuery(self, event):
-        return (driver.CUresult.CUDA_ERROR_NOT_READY if self.busy else _SUCCESS,)
+        self.captures.query(event)
+        if self.busy:
+            raise DriverError("NOT_READY")
 
     @_succeeds
-    def cuEventRecord(self, event, stream): ...
+    def cuEventRecord(self, event, stream):
+        self.captures.record(event, stream)
 
     @_succeeds
-    def cuEventDestroy(self, event): ...
+    def cuEventDestroy(self, event):
+        self.captures.forget(event)
 
     @_succeeds
-    def cuStreamWaitEvent(self, stream, event, flags): ...
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.captures.wait(stream, event)
 
     @_succeeds
-    def cuStreamSynchronize(self, stream): ...
+    def cuStreamSynchronize(self, stream):
+        self.captures.synchronize(stream)
+
+    @_succeeds
+    def cuCtxSynchronize(self):
+        self.captures.check_none()
+
+    @_succeeds
+    def cuCtxRecordEvent(self, context, event):
+        assert self.version >= 12050
+        self.captures.check_none()
+
+    @_succeeds
+    def cuStreamIsCapturing(self, stream):
+        return self.captures.status(stream)
+
+    @_succeeds
+    def cuStreamGetCaptureInfo(self, stream):
+        graph = self.captures.graph(stream)
+        return [self.captures.status(stream), graph and graph.number, graph, [], [], 0]
+
+    @_succeeds
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        return self.captures.exchange_mode(mode)
+
+    @_succeeds
+    def cuUserObjectCreate(self, pointer, destructor, references, flags):
+        assert (references, flags) == (
+            1,
+            driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
+        )
+        return functools.partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destructor), pointer)
+
+    @_succeeds
+    def cuGraphRetainUserObject(self, graph, destroy, references, flags):
+        assert (references, flags) == (1, driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+        weakref.finalize(graph, destroy)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Arrays, streams and errors, against stand-ins for the driver and the libraries."""
 
-import functools
 import gc
 import subprocess
 import sys
@@ -13,9 +12,9 @@ from numba.cuda.cudadrv.devicearray import DeviceNDArray
 from numba.cuda.cudadrv.driver import Stream
 
 import nbquant as nq
-from nbquant import _frameworks
 from nbquant.cuda import _intake, _libraries
-from tests.cuda.lookalikes import Interface, Shared, cupy_module
+from tests.cuda.libraries import SimulatedCuPy, SimulatedTorch
+from tests.cuda.lookalikes import Interface, Shared
 from tests.support import assert_same, from_torch, normal, to_torch
 
 X = normal((6, 40))
@@ -30,6 +29,7 @@ def names(calls):
 def waits(calls):
     """Each pair of a stream and the one that was made to wait for it."""
     recorded = {call[1]: call[2] for call in calls if call[0] == "cuEventRecord"}
+    recorded |= {call[2]: "all" for call in calls if call[0] == "cuCtxRecordEvent"}
     return [(recorded[call[2]], call[1]) for call in calls if call[0] == "cuStreamWaitEvent"]
 
 
@@ -92,6 +92,20 @@ def test_a_borrowed_input_lives_until_its_kernel_has_run(driver, monkeypatch):
     assert alive() is None
 
 
+@pytest.mark.parametrize("version", [12040, 12050])
+def test_a_dlpack_result_is_freed_after_the_work_of_every_stream(driver, monkeypatch, version):
+    monkeypatch.setattr(driver, "version", version)
+    x = Shared(driver.memory.make_visible(X.copy()))
+    codes = nq.quantize(x, QP)
+    free = ("cuMemFreeAsync", codes.host.ctypes.data, 0)
+    with driver.recording() as (calls, _):
+        del codes
+        assert calls == []
+        nq.quantize(x, QP)
+    before = calls[: calls.index(free)]
+    assert ("all", 0) in waits(before) if version == 12050 else "cuCtxSynchronize" in names(before)
+
+
 def test_results_are_freed_as_soon_as_they_are_dropped(device, driver):
     x, before = device.put(X), len(driver.allocations)
     gc.disable()
@@ -102,12 +116,8 @@ def test_results_are_freed_as_soon_as_they_are_dropped(device, driver):
         gc.enable()
 
 
-def test_cupy(driver, monkeypatch):
-    cupy = cupy_module(driver.memory)
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr(_libraries, "_per_gpu", functools.cache(_libraries._per_gpu.__wrapped__))
-    x = cupy.empty(X.shape, X.dtype)
-    x.host[...] = X
+def test_cupy(device, driver, monkeypatch):
+    x = SimulatedCuPy(device, monkeypatch).put(X)
     with driver.recording() as (_, launches):
         codes, qp = nq.quantize_dynamic(x, nq.MXFP8)
     expected = nq.quantize_dynamic(X, nq.MXFP8)
@@ -117,29 +127,8 @@ def test_cupy(driver, monkeypatch):
 
 
 @pytest.fixture
-def torch(driver, monkeypatch):
-    """Real CPU tensors take the way of CUDA ones. The current stream is 22."""
-    torch = pytest.importorskip("torch")
-    library = _libraries.Torch(0)
-    library._place = torch.device("cpu")
-
-    def visible(tensor):
-        storage = tensor.untyped_storage()
-        driver.memory.add_range(storage, storage.data_ptr(), storage.nbytes())
-        return tensor
-
-    def allocate(shape, dtype):
-        array = _libraries.Torch.allocate(library, shape, dtype)
-        visible(array.memory.owner)
-        return array
-
-    monkeypatch.setattr(library, "allocate", allocate)
-    monkeypatch.setattr(library, "_raw_stream", lambda ordinal: 22)
-    monkeypatch.setattr(_libraries, "_per_gpu", lambda kind, ordinal: library)
-    monkeypatch.setattr(
-        _frameworks.Torch, "take", lambda _, name, x: _intake.take_tensor(name, visible(x.detach()))
-    )
-    return torch
+def torch(device, monkeypatch):
+    return SimulatedTorch(device, monkeypatch).torch
 
 
 @pytest.mark.parametrize(("dtype", "format"), [("float32", "int8"), ("bfloat16", "float8_e4m3fn")])
@@ -170,6 +159,58 @@ def test_torch_gets_a_scale_that_another_library_cached(device, torch):
     qp, home = nq.QParams("int8", 0.25), _intake.take_tensor("x", torch.zeros(1))[0]
     qp._on(_intake.take("x", device.put(X))[0])
     assert home.export(qp._on(home).block).item() == 0.25
+
+
+_READS = ("cuLaunchKernel", "cuMemcpyDtoHAsync")
+READERS = {
+    "quantize": lambda x, qp, observer: nq.quantize(x, qp),
+    "scale": lambda x, qp, observer: qp.scale,
+    "printing": lambda x, qp, observer: repr(qp),
+    "update": lambda x, qp, observer: observer.update(x),
+    "observed qparams": lambda x, qp, observer: observer.qparams(),
+    "state_dict": lambda x, qp, observer: observer.state_dict(),
+}
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"], indirect=True)
+@pytest.mark.parametrize("reader", READERS)
+def test_another_stream_waits_once_for_what_we_wrote(driver, library, reader):
+    x, writer = library.put(X), library.stream
+    made = nq.choose_qparams(x, ROWS), nq.MinMaxObserver(ROWS).update(x)
+    with library.on_stream(44):
+        with driver.recording() as (calls, _):
+            READERS[reader](x, *made)
+        reads = [i for i, call in enumerate(calls) if call[0] in _READS]
+        # An update measures the batch before it reads the state.
+        assert (writer, 44) in waits(calls[: reads[reader == "update"]])
+        with driver.recording() as (calls, _):
+            READERS[reader](x, *made)
+        assert waits(calls) == []
+
+
+def test_state_that_is_changed_in_place_is_waited_for_again(device, driver, monkeypatch):
+    library = SimulatedCuPy(device, monkeypatch)
+    observer = nq.MinMaxObserver(ROWS).update(x := library.put(X))
+    _replay, _ = library.capture(lambda: observer.update(x))
+    with library.on_stream(66):
+        observer.qparams()
+    with driver.recording() as (calls, _):
+        with library.on_stream(44):
+            observer.update(x)
+        with library.on_stream(66):
+            observer.qparams()
+    assert waits(calls).index((44, 55)) < waits(calls).index((55, 66))
+
+
+def test_torchs_operators_wait_for_scales_from_another_stream(device, driver, monkeypatch):
+    from nbquant.torch import fake_quantize
+
+    library = SimulatedTorch(device, monkeypatch)
+    qp = nq.choose_qparams(x := library.put(X), ROWS)
+    with library.on_stream(44), driver.recording() as (calls, _):
+        fake_quantize(x, qp)
+    assert (22, 44) in waits(calls[: names(calls).index("cuLaunchKernel")])
+    assert (qp._scales.block.address, 44) in library.recorded
 
 
 def test_chosen_scales_never_wait_for_the_host(device, driver):

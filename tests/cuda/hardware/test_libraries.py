@@ -64,6 +64,17 @@ def test_scales_outlive_their_qparams_on_another_stream(torch):
     assert all((ones == 1).all() for ones in reused)
 
 
+def test_torch_scales_are_written_before_another_stream_reads_them(torch):
+    x, expected = torch.from_numpy(X).cuda(), nq.quantize_dynamic(X, SCHEME).codes
+    nq.quantize(-x, nq.choose_qparams(-3 * x, SCHEME))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(1 << 30)
+        qp = nq.choose_qparams(x, SCHEME)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_same(fetch(nq.quantize(x, qp)), expected)
+
+
 def test_torch_float8_codes_have_its_dtype(torch):
     x = torch.from_numpy(X).cuda()
     codes = nq.quantize(x, nq.QParams("float8_e4m3fn", 1))
@@ -121,6 +132,15 @@ def test_cupy_on_a_side_stream(cupy):
         check(x[::-1, 1:].T, cupy.asnumpy, X[::-1, 1:].T)
 
 
+def test_cupy_scales_outlive_their_stream(cupy):
+    x = cupy.asarray(X)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        qp = nq.choose_qparams(x, SCHEME)
+    gc.collect()
+    assert_same(cupy.asnumpy(nq.quantize(x, qp)), nq.quantize_dynamic(X, SCHEME).codes)
+
+
 def test_qparams_cross_from_torch_to_cupy(torch, cupy):
     qp = nq.choose_qparams(torch.from_numpy(X).cuda(), SCHEME)
     codes = nq.quantize(cupy.asarray(X), qp)
@@ -130,6 +150,21 @@ def test_qparams_cross_from_torch_to_cupy(torch, cupy):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_jax(jax, dtype):
     check(jax.numpy.asarray(X.astype(dtype)), np.asarray, X.astype(dtype))
+
+
+def test_a_jax_result_is_not_reused_while_xla_has_yet_to_read_it(jax):
+    x, square, qp = jax.numpy.asarray(X), jax.numpy.eye(4096), nq.QParams("int8", 0.1)
+    negated = (-x).block_until_ready()
+
+    @jax.jit
+    def read_late(y):
+        return y * jax.numpy.linalg.matrix_power(square + 0 * y[0, 0], 255)[0, 0]
+
+    for _ in range(3):
+        late = read_late(nq.fake_quantize(x, qp))
+        others = [nq.fake_quantize(negated, qp) for _ in range(4)]
+        assert_same(late, nq.fake_quantize(X, qp))
+        assert_same(others[0], nq.fake_quantize(-X, qp))
 
 
 def test_jax_gradients_with_and_without_jit(jax):
