@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-cuda lint bench bench-cuda peers
+.PHONY: demo test test-cuda lint bench bench-cuda check-gpu peers
 
 demo: $(VENV)/.has-core
 	$(RUN) -m nbquant report
@@ -27,6 +27,10 @@ bench: peers
 
 bench-cuda: $(VENV)/.has-cuda13 $(VENV)/.has-torch
 	$(RUN) -m benchmarks.cuda $(ARGS)
+
+# The hardware tests, the sanitizer and the GPU's benchmarks. ARGS=--list names the parts.
+check-gpu: $(VENV)/.has-test-cuda $(VENV)/.has-torch
+	@$(RUN) -m benchmarks.cuda.check $(ARGS)
 
 # Without the peers, the tests that compare with them are skipped.
 peers: $(VENV)/.has-peers

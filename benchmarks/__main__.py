@@ -29,10 +29,11 @@ def main(suites: ModuleType = suites, prog: str = "python -m benchmarks") -> Non
                 result = measure(case, arguments.rounds)
                 results.setdefault(suite, []).append(result)
                 print(_line(suite, result), flush=True)
+                if arguments.json:
+                    text = json.dumps(results, indent=1, default=dataclasses.asdict)
+                    arguments.json.write_text(text + "\n")
     if not results:
         parser.error(f"no case matches {arguments.filter!r}")
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1, default=dataclasses.asdict) + "\n")
 
 
 def _line(suite: str, result: Result) -> str:

@@ -1,37 +1,97 @@
-"""`python -m benchmarks.publish RESULTS.json...` rewrites the manual's tables and draws its chart.
+"""`python -m benchmarks.publish FILE...` rewrites the manual's tables and draws its chart.
 
-Each suite's table replaces the one below its `<!-- suite -->` mark in docs/performance.md. A case
-that is in several files is taken from the last.
+A `.json` file is from `python -m benchmarks --json`. Each suite's table replaces the one below its
+`<!-- suite -->` mark in docs/performance.md. A `.jsonl` file is a part of `benchmarks.cuda.check`,
+whose tables go between `<!-- name -->` and `<!-- /name -->`, each under the name of its GPU.
+A case or a part that is in several files is taken from the last.
 """
 
 import argparse
 import json
 import re
 from pathlib import Path
+from typing import Any
 
+from benchmarks.cuda.parts import PARTS
+from benchmarks.cuda.records import Record
 from benchmarks.harness import Result
 
 DOCS = Path(__file__).parent.parent / "docs"
 _CHARTED_SUITES = ("affine", "formats")
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", nargs="+", type=Path, help="files that --json wrote")
-    latest: dict[str, dict[str, Result]] = {}
-    for path in parser.parse_args().results:
-        for suite, rows in json.loads(path.read_text()).items():
-            latest.setdefault(suite, {}).update({row["name"]: Result(**row) for row in rows})
-    suites = {suite: list(by_name.values()) for suite, by_name in latest.items()}
+    parser.add_argument("results", nargs="+", type=Path, metavar="FILE")
+    paths = parser.parse_args(arguments).results
     page = (DOCS / "performance.md").read_text()
-    for suite, results in suites.items():
-        mark = f"<!-- {suite} -->\n"
-        if mark not in page:
-            parser.error(f"docs/performance.md has no {mark.strip()} mark")
-        page = re.sub(rf"{mark}(\|.*\n)*", mark + _table(results), page)
+    try:
+        suites = _cpu_suites([path for path in paths if path.suffix != ".jsonl"])
+        for suite, results in suites.items():
+            page = _replaced(page, suite, r"(\|.*\n)*", _table(results))
+        for name, text in _gpu_sections([p for p in paths if p.suffix == ".jsonl"]).items():
+            page = _replaced(page, name, rf"(?s:.*?)(?=<!-- /{name} -->)", text)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
     (DOCS / "performance.md").write_text(page)
     if all(suite in suites for suite in _CHARTED_SUITES):
         _draw([result for suite in _CHARTED_SUITES for result in suites[suite]])
+
+
+def _replaced(page: str, name: str, old: str, new: str) -> str:
+    mark = f"<!-- {name} -->\n"
+    page, count = re.subn(mark + old, lambda _: mark + new, page)
+    if not count:
+        raise ValueError(f"docs/performance.md has no {mark.strip()} mark")
+    return page
+
+
+def _cpu_suites(paths: list[Path]) -> dict[str, list[Result]]:
+    latest: dict[str, dict[str, Result]] = {}
+    for path in paths:
+        for suite, rows in json.loads(path.read_text()).items():
+            if suite.startswith("gpu_"):
+                raise ValueError(f"{path} does not say which GPU ran {suite}: use make check-gpu")
+            latest.setdefault(suite, {}).update({row["name"]: Result(**row) for row in rows})
+    return {suite: list(by_name.values()) for suite, by_name in latest.items()}
+
+
+def _gpu_sections(paths: list[Path]) -> dict[str, str]:
+    """The text for each mark: a table for each suite that was timed, and one of all the parts."""
+    by_part = {}
+    for path in paths:
+        record = Record.read(path)
+        if record.machine["gpu"] is None:
+            raise ValueError(f"{path} is from a rehearsal, not from a GPU")
+        if record.match:
+            raise ValueError(f"{path} has only the names with {record.match!r}, not a whole part")
+        by_part[record.part] = record
+    if not by_part:
+        return {}
+    records = [by_part[part] for part in PARTS if part in by_part]
+    caption, *others = sorted({_caption(record.machine) for record in records})
+    if others:
+        raise ValueError(f"the parts must be from one machine, not {caption} and {others[0]}")
+    suites: dict[str, list[Result]] = {}
+    for entry in (entry for record in records for entry in record.entries if "result" in entry):
+        suites.setdefault(entry["suite"], []).append(Result(**entry["result"]))
+    tables = {suite: _table(results) for suite, results in suites.items()}
+    tables["gpu_parts"] = _parts_table(by_part)
+    return {name: f"On {caption}.\n\n{table}\n" for name, table in tables.items()}
+
+
+def _caption(machine: dict[str, Any]) -> str:
+    packages = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
+    return f"one {machine['gpu']} (a driver for {machine['driver']}, {packages})"
+
+
+def _parts_table(by_part: dict[str, Record]) -> str:
+    lines = ["| Part | Status | Tests or cases |", "|---|---|---|"]
+    for part in PARTS:
+        record = by_part.get(part)
+        status, counts = (record.status, record.counts()) if record else ("not run", "")
+        lines.append(f"| `{part}` | {status} | {counts} |")
+    return "\n".join(lines) + "\n"
 
 
 def _figure(number: float) -> str:

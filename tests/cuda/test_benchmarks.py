@@ -25,7 +25,7 @@ def test_peers_compute_what_we_do(name):
 
 
 def test_bandwidth_counts_the_bytes_that_must_move():
-    contests = {case.name: case.prepare() for case in gpu_bandwidth.cases("cpu", SIZE)}
+    contests = {case.name: case.prepare() for case in gpu_bandwidth.cases("cpu", (SIZE,))}
     for contest in contests.values():
         contest.ours()
     shares = [contests[name].work_ratio["copy"] for name in ("quantize", "fake-quantize backward")]

@@ -9,9 +9,10 @@ from benchmarks.cuda.operations import ALL, data, waited_for
 from benchmarks.harness import Case, Contest
 
 
-def cases(place: str = "cuda", size: int = 1 << 28) -> Iterator[Case]:
-    for name in ALL:
-        yield Case(name, 0.85, partial(_against_copy, name, size, place))
+def cases(place: str = "cuda", sizes: tuple[int, ...] = (1 << 28,)) -> Iterator[Case]:
+    for size in sizes:
+        for name in ALL:
+            yield Case(name, 0.85, partial(_against_copy, name, size, place))
 
 
 def _against_copy(name: str, size: int, place: str) -> Contest:

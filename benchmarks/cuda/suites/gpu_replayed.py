@@ -12,11 +12,11 @@ from benchmarks.harness import Call, Case, Contest
 _WAITING = ("learnable backward", "histogram observer update", "pack 4 bits", "embedding bag")
 
 
-def cases() -> Iterator[Case]:
-    for size in (1 << 20, 1 << 24):
+def cases(place: str = "cuda", sizes: tuple[int, ...] = (1 << 20, 1 << 24)) -> Iterator[Case]:
+    for size in sizes:
         for name in WITH_PEERS:
             if name not in _WAITING:
-                yield Case(f"{name}, {size >> 20}M", 1, partial(_against_torch, name, size))
+                yield Case(f"{name}, {size >> 20}M", 1, partial(_against_torch, name, size, place))
 
 
 class _Replay:
@@ -33,8 +33,8 @@ class _Replay:
         torch.cuda.synchronize()
 
 
-def _against_torch(name: str, size: int) -> Contest:
-    operation = WITH_PEERS[name](data(size, "cuda"))
+def _against_torch(name: str, size: int, place: str) -> Contest:
+    operation = WITH_PEERS[name](data(size, place))
     if operation.formula:
         torch.compiler.reset()
         peers = {"torch.compile": _Replay(torch.compile(operation.formula))}
