@@ -72,13 +72,17 @@ class Observer:
     def _store(self, device: Device, state: State | None) -> None:
         """Replaces the state, or its values if a graph has its addresses."""
         self._note_graph(self._device)
-        if self._graphs:
-            self._graphs = frozenset(graph for graph in self._graphs if graph.is_alive())
-        if self._graphs and self._state is not None:
+        if self._is_in_graph() and self._state is not None:
             values = state or self._empty_state(self._state.min.shape)
             writer = self._device if device.is_host else device
             device, state = writer, overwritten(writer, self._state, values, device)
         self._device, self._state = device, state
+
+    def _is_in_graph(self) -> bool:
+        """Whether a replay may use the state, and so change it without a new `State`."""
+        if self._graphs:
+            self._graphs = frozenset(graph for graph in self._graphs if graph.is_alive())
+        return bool(self._graphs)
 
     def _note_graph(self, device: Device) -> None:
         """Comes with every use of the state on `device`."""
