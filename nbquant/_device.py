@@ -143,6 +143,10 @@ class Device(ABC):
         """The graph that is capturing this device's work. Until a replay, none of that has run."""
         return None
 
+    def is_replayed(self, array: Array) -> bool:
+        """Whether one of our results was made in a graph, so that each replay changes it."""
+        return False
+
     def check_can_draw_seed(self) -> None:
         if self.graph():
             raise not_capturable(
@@ -181,12 +185,12 @@ class Device(ABC):
     def fetch_once(
         self, arrays: tuple[Array | None, ...], home: "Device", copies: dict[Hashable, Any]
     ) -> tuple[Array | None, ...]:
-        """`fetch` for arrays that never change. Their owner keeps `copies`, by device name."""
+        """`fetch`, remembered if it can be. The arrays' owner keeps `copies`, by device name."""
         fetched = copies.get(self.name)
         if fetched is None:
             fetched = tuple([None if a is None else self.fetch(a, home) for a in arrays])
-            # A captured copy is only made when the graph is replayed.
-            if not self.graph():
+            # A replay makes a captured copy, and outdates a copy of the graph's own results.
+            if not (self.graph() or any(a is not None and home.is_replayed(a) for a in arrays)):
                 # The next use may be on another stream, whose owner knows nothing of this copy.
                 self.wait()
                 copies[self.name] = fetched

@@ -69,6 +69,10 @@ class CudaDevice(Device):
     def graph(self) -> Graph | None:
         return self.gpu.graph(self.stream())
 
+    def is_replayed(self, array: DeviceArray) -> bool:
+        graph = array.memory.graph
+        return graph is not None and graph.is_alive()
+
     def _allocated(self, owner: Any, address: int, shape: Shape, dtype: np.dtype) -> DeviceArray:
         """What `allocate` returns, for the memory that it got from the library."""
         graph = self.gpu.graph(stream := self.stream())

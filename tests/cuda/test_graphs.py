@@ -258,6 +258,15 @@ def test_qparams_first_used_in_a_capture_work_before_any_replay(library):
     assert_same(library.get(nq.quantize(x, qp)), CODES)
 
 
+def test_qparams_that_a_graph_chooses_follow_its_replays_to_the_cpu(library):
+    x = library.put(X)
+    replay, qp = library.capture(lambda: chosen(x))
+    for host in (X, 3 * X):
+        library.assign(x, host)
+        replay()
+        assert_same(nq.quantize(host, qp), nq.quantize_dynamic(host, ROWS).codes)
+
+
 OBSERVERS = {
     "min-max": lambda: nq.MinMaxObserver(ROWS),
     "moving average": lambda: nq.MovingAverageObserver(ROWS, 0.25),
