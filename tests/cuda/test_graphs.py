@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import gc
 import inspect
 import pickle
 
@@ -43,7 +42,6 @@ def assert_as_on_the_cpu(library, results, expected):
 
 
 def reuse_freed_memory(library):
-    gc.collect()
     hosts = [np.full(size, 7, np.float32) for size in (1, 8, 8, 16, 64, 512) * 2]
     return hosts, [library.put(host) for host in hosts]
 
