@@ -40,6 +40,8 @@ def ds_quantize(
     asymmetric = _checks.flag("asymmetric", asymmetric)
     stochastic = _checks.flag("stochastic", stochastic)
     format, key = Int(bits, signed=not asymmetric), noise_key(seed)
+    if stochastic and seed is None:
+        source.device.check_can_draw_seed()
     try:
         y = source.result(source.array.dtype, x)
     except (TypeError, ValueError) as error:

@@ -8,7 +8,9 @@ from torch import Tensor
 from nbquant import _checks
 from nbquant._arithmetic.rounding import checked_seed
 from nbquant._arrays import take
+from nbquant._device import Device
 from nbquant._qparams import QParams
+from nbquant.cpu._device import HOST
 from nbquant.torch import _ops
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -22,8 +24,8 @@ def fake_quantize(x: Tensor, qp: QParams, *, seed: int | None = None) -> Tensor:
     check_input(x)
     operands = operands_of(_checks.instance("qp", qp, QParams), x)
     if x.requires_grad and torch.is_grad_enabled():
-        return _ops.fake_quantize_with_mask(x, *operands, seed_tensor(qp.rounding, seed))[0]
-    return _ops.fake_quantize(x, *operands, seed_tensor(qp.rounding, seed))
+        return _ops.fake_quantize_with_mask(x, *operands, seed_tensor(x, qp.rounding, seed))[0]
+    return _ops.fake_quantize(x, *operands, seed_tensor(x, qp.rounding, seed))
 
 
 def check_input(x: Any) -> None:
@@ -41,11 +43,20 @@ def operands_of(qp: QParams, x: Tensor | None = None) -> tuple[Any, ...]:
     return *(None if a is None else torch.as_tensor(a) for a in arrays), settings
 
 
-def seed_tensor(rounding: str, seed: int | None = None) -> Tensor | None:
+def device_of(x: Tensor) -> Device:
+    """The device to ask whether a CUDA graph is capturing. A traced or wrapped `x` has none."""
+    try:
+        return HOST if torch.compiler.is_compiling() else take("x", x)[0]
+    except (TypeError, ValueError):
+        return HOST
+
+
+def seed_tensor(x: Tensor, rounding: str, seed: int | None = None) -> Tensor | None:
     if seed is not None:
         seed = checked_seed(seed)
     if rounding != "stochastic":
         return None
     if seed is None:
+        device_of(x).check_can_draw_seed()
         return torch.randint(2**62, (), device="cpu")
     return torch.tensor(seed if seed < 2**63 else seed - 2**64, device="cpu")

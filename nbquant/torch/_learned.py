@@ -12,11 +12,18 @@ from nbquant import _checks
 from nbquant._arithmetic.scales import middle, zero_point_dtype
 from nbquant._choose import choose_qparams, minmax
 from nbquant._descriptions import settings_text
+from nbquant._device import not_capturable
 from nbquant._dtypes import E8M0, FLOAT32
 from nbquant._qparams import QParams
 from nbquant._scheme import Scheme
 from nbquant.torch import _ops
-from nbquant.torch._functional import check_input, fake_quantize, operands_of, seed_tensor
+from nbquant.torch._functional import (
+    check_input,
+    device_of,
+    fake_quantize,
+    operands_of,
+    seed_tensor,
+)
 
 
 class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
@@ -64,6 +71,8 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         # `torch.compile` tries a tensor without values first.
         if not self.has_uninitialized_params() or isinstance(x, FakeTensor) or not x.numel():
             return
+        if device_of(x).graph():
+            raise not_capturable("the start of learned qparams", "call the module once beforehand")
         scheme, x = self._scheme, x.detach()
         lo, hi = minmax(x, scheme.axis, scheme.block)
         has_range = (lo < 0) | (hi > 0)
@@ -106,7 +115,7 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         scale = _straight_through(self.scale, scale, factor)
         if self.zero_point is not None:
             zero_point = _straight_through(self.zero_point, zero_point, factor)
-        seed = seed_tensor(self._scheme.rounding)
+        seed = seed_tensor(x, self._scheme.rounding)
         return _ops.fake_quantize(x, scale, zero_point, self.tensor_scale, self._settings, seed)
 
     def qparams(self) -> QParams:
@@ -116,6 +125,8 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
                 "the module must see data first: its qparams start from the first input "
                 "with a finite value other than zero"
             )
+        if device_of(self.scale).graph():
+            raise not_capturable("the check of learned qparams", "get them outside the capture")
         for name, parameter in self.named_parameters():
             if not parameter.isfinite().all():
                 raise ValueError(f"{name} must be finite: training has diverged")

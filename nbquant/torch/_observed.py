@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from nbquant import _checks
+from nbquant._device import not_capturable
 from nbquant._observers import Observer
 from nbquant._qparams import QParams
 from nbquant.torch import _ops
-from nbquant.torch._functional import check_input, fake_quantize, operands_of
+from nbquant.torch._functional import check_input, device_of, fake_quantize, operands_of
 
 
 class FakeQuantize(nn.Module):
@@ -89,6 +90,8 @@ class FakeQuantize(nn.Module):
         """Observes and counts a call, unless it is a recomputation. True if it is delayed."""
         # The test of `torch.utils.module_tracker` for being in a backward pass.
         if torch._C._current_graph_task_id() == -1:
+            if self._delay_left and device_of(x).graph():
+                raise not_capturable("the count of quant_delay", "capture once the delay is over")
             if self.observer_enabled:
                 self.observer.update(x)
             self._was_delayed = self._delay_left > 0
@@ -96,15 +99,17 @@ class FakeQuantize(nn.Module):
         return self._was_delayed
 
     def _current_qparams(self) -> QParams:
-        # An observer replaces its state, and never changes it.
+        # An observer replaces its state whenever it changes, except in a graph's replay.
         if self._qparams is None or self._chosen_from is not self.observer._state:
             return self._choose_qparams()
         return self._qparams
 
     @torch.compiler.disable
     def _choose_qparams(self) -> QParams:
-        self._qparams, self._chosen_from = self.observer.qparams(), self.observer._state
-        return self._qparams
+        qp = self.observer.qparams()
+        self._qparams = None if self.observer._is_in_graph() else qp
+        self._chosen_from = self.observer._state
+        return qp
 
     def _prepare_for_eval(self) -> None:
         """Chooses the qparams now, since a compiled graph cannot."""

@@ -188,6 +188,7 @@ REFUSED = {
     "save": (of_result(chosen, lambda qp: nq.save("never written", {"qp": qp})), WAITS),
     "quantize, no seed": (on(nq.quantize, nq.choose_qparams(X, NOISY)), SEED),
     "quantize_dynamic, no seed": (on(nq.quantize_dynamic, NOISY), SEED),
+    "ds_quantize, no seed": (on(deepspeed.ds_quantize, 8, 4, stochastic=True), SEED),
     "observer, new": (on(histogram), FIRST),
     "observer, from the CPU": (on(lambda x, seen: seen.update(x), histogram(X)), FIRST),
     "observer, state_dict": (of_result(histogram, lambda seen: seen.state_dict()), WAITS),
@@ -337,6 +338,39 @@ def test_a_captured_observer_keeps_its_dtype_and_shape(library):
         observer.load_state_dict(nq.MinMaxObserver(ROWS).update(X[:3]).state_dict())
     replay()
     assert_same(library.get(observer.max), X.max(axis=1))
+
+
+@only_torch
+def test_modules_refuse_what_the_host_decides(library):
+    from nbquant import torch as nt
+
+    x = library.put(X)
+    delayed, noisy = nt.FakeQuantize(nq.MinMaxObserver(ROWS), 3), nt.LearnableFakeQuantize(NOISY)
+    delayed(x), noisy(x)
+    for call, reason in [
+        (lambda: nt.fake_quantize(x, nq.choose_qparams(x, NOISY)), SEED),
+        (lambda: noisy(x), SEED),
+        (noisy.qparams, "check of learned qparams"),
+        (lambda: nt.LearnableFakeQuantize(ROWS)(x), "start of learned qparams"),
+        (lambda: nt.FakeQuantize(nq.MinMaxObserver(ROWS))(x), FIRST),
+        (lambda: delayed(x), "quant_delay"),
+    ]:
+        check_refused(library, call, reason)
+
+
+@only_torch
+def test_a_modules_qparams_follow_replays_and_calls(library):
+    from nbquant.torch import FakeQuantize
+
+    x, module = library.put(X), FakeQuantize(nq.MinMaxObserver(ROWS))
+    module(x)
+    replay, _ = library.capture(lambda: module(x))
+    assert_same(library.get(module.scale), QP.scale)
+    for step, factor in (replay, 2), (lambda: module(x), 3), (replay, 4):
+        library.assign(x, factor * X)
+        step()
+        expected = nq.MinMaxObserver(ROWS).update(X).update(factor * X).qparams()
+        assert_same(library.get(module.scale), expected.scale)
 
 
 def trained(kind, x):
