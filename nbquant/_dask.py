@@ -183,7 +183,7 @@ def _run_step(
     scale, zero, tensor_scale = qp._for_grid(source.device, grid, source.order)
     result = source.result(dtype)
     output = raw_bits(result, qp.format) if isinstance(step, Quantize) else result
-    uniform = (tensor_scale, key_for(step, seed))
+    uniform = (tensor_scale, key_for(step, seed, source.device))
     operands = qp._rule.operands(source.device, source.compute_dtype)
     job = Job(step, (source.array,), (output,), (scale, zero), uniform, operands)
     if step.indexed:
