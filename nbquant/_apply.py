@@ -12,6 +12,7 @@ from nbquant._arithmetic.step import as_operand
 from nbquant._arrays import Source, lazy_version
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, UINT8, unsigned
+from nbquant._eager import eager
 from nbquant._formats import Codebook, Float, Format, Int
 from nbquant._qparams import QParams
 
@@ -19,6 +20,7 @@ from nbquant._qparams import QParams
 _CACHED_BYTES = 4 << 20
 
 
+@eager
 def quantize(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -> Any:
     """The code of each value: `clamp(round(x / scale) + zero_point)`.
 
@@ -33,6 +35,7 @@ def quantize(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -
     return source.deliver(codes, out)
 
 
+@eager
 def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> Any:
     """The value of each code, `(q - zero_point) * scale`, as `dtype`: float32, or that of `out`.
 
@@ -75,6 +78,7 @@ def _check_stored_codes(source: Source, format: Format, largest: int | None) -> 
         check_codes("q", source.device, source.array, 0, len(format.values) - 1)
 
 
+@eager
 def fake_quantize(
     x: Any, qp: QParams, *, return_mask: bool = False, seed: int | None = None, out: Any = None
 ) -> Any:
@@ -97,6 +101,7 @@ def fake_quantize(
     return source.deliver(y, out), source.deliver(mask)
 
 
+@eager
 def gradient_mask(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -> Any:
     """True where the clamp changed nothing, and False for NaN."""
     if lazy := lazy_version(x):
@@ -107,6 +112,7 @@ def gradient_mask(x: Any, qp: QParams, *, seed: int | None = None, out: Any = No
     return source.deliver(mask, out)
 
 
+@eager
 def apply_mask(dy: Any, mask: Any, *, out: Any = None) -> Any:
     """`dy` where `mask` is True and 0 elsewhere, even where `dy` is not finite."""
     source = Source("dy", dy)
@@ -116,6 +122,7 @@ def apply_mask(dy: Any, mask: Any, *, out: Any = None) -> Any:
     return source.deliver(dx, out)
 
 
+@eager
 def fake_quantize_backward(
     dy: Any, x: Any, qp: QParams, *, seed: int | None = None, out: Any = None
 ) -> Any:
@@ -127,6 +134,7 @@ def fake_quantize_backward(
     return source.deliver(dx, out)
 
 
+@eager
 def learnable_backward(
     dy: Any, x: Any, qp: QParams, grad_factor: float = 1.0, *, seed: int | None = None
 ) -> tuple[Any, Any, Any]:

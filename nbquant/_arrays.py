@@ -99,9 +99,7 @@ def check_same_device(name: str, device: Device, expected: Device) -> None:
 
 def export_copy(device: Device, array: Array) -> Any:
     """For an array that its owner keeps: most libraries have no read-only arrays."""
-    result = device.empty(array.shape, array.dtype)
-    device.copy(result, array)
-    return device.export(result)
+    return device.export(device.clone(array))
 
 
 class Source:

@@ -11,6 +11,7 @@ from nbquant._apply import check_codes, code_range
 from nbquant._arrays import Source, lazy_version
 from nbquant._device import Array, Bags, Device
 from nbquant._dtypes import BOOL, COMPUTE_DTYPE, FLOAT32, INT8, INT64, INTEGERS, UINT8
+from nbquant._eager import eager
 from nbquant._formats import BY_DTYPE
 from nbquant._layouts import BY_NAME, Layout
 from nbquant._layouts.bits import Pack, Unpack, packed_bytes
@@ -26,6 +27,7 @@ _PACKABLE = (*INTEGERS, *_CODE_BITS)
 _SLAB_SIZE = 1 << 20
 
 
+@eager
 def pack(q: Any, bits: int, *, out: Any = None) -> Any:
     """Packs codes along the last axis, lowest bits first. Zeros pad each row to a whole byte.
 
@@ -47,6 +49,7 @@ def pack(q: Any, bits: int, *, out: Any = None) -> Any:
     return source.deliver(data, out)
 
 
+@eager
 def unpack(data: Any, bits: int, count: int, signed: bool = False, *, out: Any = None) -> Any:
     """The inverse of `pack`, as uint8 or int8. `count` is the length of the codes' last axis."""
     bits, count = _checks.integer("bits", bits, 1, 8), _checks.integer("count", count, 0)
@@ -62,6 +65,7 @@ def unpack(data: Any, bits: int, count: int, signed: bool = False, *, out: Any =
     return source.deliver(codes, out)
 
 
+@eager
 def encode(x: Any, layout: str, *, out: Any = None) -> Any:
     """Quantizes each row of the last axis to the bytes of `layout`, scales included.
 
@@ -90,6 +94,7 @@ def encode(x: Any, layout: str, *, out: Any = None) -> Any:
     return source.deliver(data, out)
 
 
+@eager
 def decode(
     data: Any, layout: str, count: int | None = None, *, dtype: Any = None, out: Any = None
 ) -> Any:
@@ -109,6 +114,7 @@ def decode(
     return source.deliver(y, out)
 
 
+@eager
 def embedding_bag(
     data: Any,
     layout: str,

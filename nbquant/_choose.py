@@ -15,11 +15,13 @@ from nbquant._arrays import Source
 from nbquant._blocks import Block, Granularity, Grid, grid_of
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import FLOAT32
+from nbquant._eager import eager
 from nbquant._qparams import QParams, Quantized, Scales
 from nbquant._rule import checked_rule
 from nbquant._scheme import Scheme
 
 
+@eager
 def minmax(x: Any, axis: int | None = None, block: Block = None) -> tuple[Any, Any]:
     """The smallest and largest finite value of each block, in the shape of its scale.
 
@@ -35,6 +37,7 @@ def minmax(x: Any, axis: int | None = None, block: Block = None) -> tuple[Any, A
     return source.deliver(lo), source.deliver(hi)
 
 
+@eager
 def choose_qparams(x: Any, scheme: Scheme) -> QParams:
     """The qparams that `scheme` gives the finite values of `x`."""
     source = Source("x", x)
@@ -42,6 +45,7 @@ def choose_qparams(x: Any, scheme: Scheme) -> QParams:
     return _as_qparams(source, scheme, grid, _choose(source, scheme, grid))
 
 
+@eager
 def quantize_dynamic(x: Any, scheme: Scheme, *, seed: int | None = None) -> Quantized:
     """`quantize` with `choose_qparams(x, scheme)`, reading `x` once if its blocks fit in cache."""
     source, rule = Source("x", x), _checked(scheme)._rule
@@ -51,6 +55,7 @@ def quantize_dynamic(x: Any, scheme: Scheme, *, seed: int | None = None) -> Quan
     return Quantized(source.deliver(codes), _as_qparams(source, scheme, grid, scales))
 
 
+@eager
 def fake_quantize_dynamic(
     x: Any, scheme: Scheme, *, seed: int | None = None, out: Any = None
 ) -> Any:

@@ -171,6 +171,12 @@ class Device(ABC):
             return self.allocate(shape, dtype)
         return from_memory_order(self.allocate(tuple(shape[i] for i in order), dtype), order)
 
+    def clone(self, array: Array) -> Array:
+        """A copy in C order."""
+        result = self.allocate(array.shape, array.dtype)
+        self.copy(result, array)
+        return result
+
     def dense(self, array: Array, order: Order = None) -> Array:
         """`array` if it is dense in that order, else such a copy."""
         if is_dense(array, order):

@@ -16,7 +16,7 @@ from nbquant._blocks import Shape
 from nbquant._device import Array, Device
 from nbquant._dtypes import UINT8, unsigned
 from nbquant._recycling import recycled_empty
-from nbquant._tensor_checks import TensorChecks, refuse_compiling, symbolic_tracing_error
+from nbquant._tensor_checks import TensorChecks, symbolic_tracing_error
 from nbquant.cpu._caches import aligned_empty
 from nbquant.cpu._device import HOST, CpuDevice
 
@@ -94,7 +94,6 @@ class Torch(Library):
         self._from_numpy = torch.from_numpy
         self._checks = TensorChecks(torch)
         _BY_TYPE.update(dict.fromkeys(self._checks.ordinary_types, self))
-        self._is_compiling = torch.compiler.is_dynamo_compiling
         shared = [dtype for dtype in _dlpack.TYPE_CODES if hasattr(torch, dtype.name)]
         #: The dtypes that cross as unsigned bits: those bits, and the other side's dtype.
         self._imports = {
@@ -105,9 +104,6 @@ class Torch(Library):
         self._device = _TorchHost(self._export)
 
     def take(self, name: str, value: Any) -> tuple[Device, Array]:
-        if self._is_compiling():
-            # Dynamo would take an error that it traces for a reason to go on without a graph.
-            self._torch.compiler.disable(refuse_compiling)(name)
         if not self._checks.is_intercepted():
             return self._view(name, value)
         with self._checks.unintercepted(name, value):

@@ -27,8 +27,7 @@ class State(NamedTuple):
 
 
 def cloned(device: Device, state: State) -> State:
-    arrays = [a if a is None else device.empty(a.shape, a.dtype) for a in state]
-    return overwritten(device, State(*arrays), state, device)
+    return State(*(a if a is None else device.clone(a) for a in state))
 
 
 def overwritten(device: Device, old: State, new: State, home: Device) -> State:
@@ -54,12 +53,14 @@ def checked_state(
         device, array = take(f"state[{key!r}]", value)
         arrays[key] = device.download(array)
     shape = arrays["min"].shape if "min" in arrays else ()
-    template = {k: v for k, v in empty_state(shape)._asdict().items() if v is not None}
+    template = {k: v for k, v in empty_state(())._asdict().items() if v is not None}
     if arrays.keys() != template.keys():
         raise ValueError(f"state must have the keys {list(template)}, not {list(arrays)}")
     if scheme.block is None and len(shape) != (scheme.axis is not None):
         raise ValueError(f"state has ranges of shape {shape}, which do not fit axis={scheme.axis}")
     wide = FLOAT64 in (arrays["min"].dtype, arrays["max"].dtype)
+    # A claimed size, such as a histogram's, takes no memory until the arrays are seen to have it.
+    template = {k: np.broadcast_to(like, (*shape, *like.shape)) for k, like in template.items()}
     state = State(**{k: _converted(k, arrays[k], like, wide) for k, like in template.items()})
     ordered = np.isfinite(state.min) & np.isfinite(state.max) & (state.min <= state.max)
     if not (ordered | (np.isposinf(state.min) & np.isneginf(state.max))).all():

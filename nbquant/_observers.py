@@ -20,6 +20,7 @@ from nbquant._blocks import Grid, Shape
 from nbquant._choose import qparams_of, scales_from_range
 from nbquant._device import Array, Device, Graph, Job, not_capturable
 from nbquant._dtypes import FLOAT32, FLOAT64, INT64
+from nbquant._eager import eager
 from nbquant._observer_state import State, checked_state, cloned, overwritten
 from nbquant._qparams import QParams
 from nbquant._scheme import Scheme
@@ -54,6 +55,7 @@ class Observer:
         self._store(HOST, None)
         return self
 
+    @eager
     def update(self, x: Any) -> Self:
         """Takes in a batch. NaNs and infinities are counted in `nonfinite`, and skipped.
 
@@ -65,7 +67,7 @@ class Observer:
             device, state, skipped = lazy.observed(self, x) if lazy else self._observed(x)
             if skipped:
                 message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
             self._store(device, state)
         return self
 
@@ -121,6 +123,7 @@ class Observer:
         """How many NaNs and infinities were skipped."""
         return int(self._device.download(self._current().nonfinite).sum())
 
+    @eager
     def qparams(self) -> QParams:
         """The scheme's qparams for the range observed. Before any data, a tensor's scale is 1."""
         scheme = self._scheme
@@ -139,6 +142,7 @@ class Observer:
         fields = self._state._asdict() if self._state else {}
         return {k: np.array(self._device.download(v)) for k, v in fields.items() if v is not None}
 
+    @eager
     def load_state_dict(self, state: Mapping[str, Any]) -> Self:
         """Replaces what was observed with the `state_dict` of an observer like this one."""
         if not _checks.instance("state", state, Mapping):  # type: ignore[type-abstract]

@@ -14,6 +14,7 @@ from nbquant._blocks import Block, Granularity, Grid, Order
 from nbquant._descriptions import settings_text
 from nbquant._device import Array, Device, Job
 from nbquant._dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, UINT8
+from nbquant._eager import eager
 from nbquant._float_mode import with_subnormals
 from nbquant._formats import BY_DTYPE, Format, FormatLike, as_format
 from nbquant._rule import Rule, checked_rule
@@ -66,6 +67,7 @@ class QParams:
     #: The settings as text, and the arrays: plain attributes, for `torch.compile` to read.
     _portable: tuple[str, tuple[Any, ...]]
 
+    @eager
     def __init__(
         self,
         format: FormatLike,
@@ -83,6 +85,7 @@ class QParams:
         self._validate(rule, Granularity.checked(axis, block), FLOAT32, home, scale, zero_point)
 
     @classmethod
+    @eager
     def from_stored(
         cls,
         format: FormatLike,

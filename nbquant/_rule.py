@@ -13,6 +13,7 @@ from nbquant._arithmetic.rounding import ROUNDINGS
 from nbquant._device import Array, Device
 from nbquant._float_mode import with_subnormals
 from nbquant._formats import Float, Format
+from nbquant.cpu._device import HOST
 
 
 class Rule:
@@ -24,26 +25,18 @@ class Rule:
         self.arithmetic = arithmetic
         self.saturate = saturate
         self.method = Method(outline_of(format), rounding, arithmetic, saturate)
-        self._operands: dict[Hashable, tuple[Array | int, ...]] = {}
+        #: For each dtype: the operands on the host, and their copies on each device.
+        self._operands: dict[np.dtype, tuple[tuple[Any, ...], dict[Hashable, Any]]] = {}
 
     def operands(self, device: Device, dtype: np.dtype) -> tuple[Array | int, ...]:
-        """For a kernel that computes in `dtype`. An array is copied to each device once."""
-        operands = self._operands.get((device.name, dtype))
-        if operands is None:
+        """For a kernel that computes in `dtype`. A table is copied to each device once."""
+        if dtype not in self._operands:
             with with_subnormals():
-                numbers = self.method.outline.operands(self.format, self.rounding, dtype)
-            operands = tuple(_placed(device, each) for each in numbers)
-            operands = self._operands.setdefault((device.name, dtype), operands)
-        return operands
-
-
-def _placed(device: Device, operand: np.ndarray | int) -> Array | int:
-    if isinstance(operand, int):
-        return operand
-    array = device.upload(operand)
-    # The next use may be on another stream, whose owner knows nothing of this copy.
-    device.wait()
-    return array
+                operands = self.method.outline.operands(self.format, self.rounding, dtype)
+            self._operands.setdefault(dtype, (operands, {}))
+        operands, copies = self._operands[dtype]
+        is_table = operands and isinstance(operands[0], np.ndarray)
+        return device.fetch_once(operands, HOST, copies) if is_table else operands
 
 
 _shared_rule = functools.lru_cache(maxsize=1024)(Rule)

@@ -13,6 +13,7 @@ from nbquant._arrays import take, take_typed
 from nbquant._blocks import Shape, grid_of
 from nbquant._descriptions import format_fields, format_from
 from nbquant._dtypes import INTEGERS, UINT8, unsigned
+from nbquant._eager import eager
 from nbquant._formats import Float
 from nbquant._histogram_observer import HistogramObserver
 from nbquant._observers import MinMaxObserver, MovingAverageObserver, Observer
@@ -25,6 +26,7 @@ _OBSERVERS: dict[str, type[Observer]] = {
 }
 
 
+@eager
 @one_line_errors()
 def save(path: str | os.PathLike[str], values: Mapping[str, Any]) -> None:
     """Writes named `QParams`, `Quantized`, observers, schemes and arrays to a safetensors file.
@@ -142,11 +144,5 @@ def _rebuild(reader: Reader, entry: dict[str, Any]) -> Any:
         return QParams.from_stored(format_from(**entry["format"]), **parts, **options)
     if kind == "Scheme":
         return Scheme(format_from(**entry["format"]), **options)
-    observer_type = _OBSERVERS[_checks.choice("an observer's type", kind, _OBSERVERS)]
-    observer = observer_type(parts.pop("scheme"), **options)
-    if isinstance(observer, HistogramObserver) and parts:
-        # `load_state_dict` allocates this much before it compares, and `bins` is only a claim.
-        shape = (*parts["min"].shape, observer.bins)
-        if parts["histogram"].shape != shape:
-            raise ValueError(f"a histogram must have shape {shape}, not {parts['histogram'].shape}")
-    return observer.load_state_dict(parts)
+    observer = _OBSERVERS[_checks.choice("an observer's type", kind, _OBSERVERS)]
+    return observer(parts.pop("scheme"), **options).load_state_dict(parts)

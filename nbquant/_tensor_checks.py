@@ -9,7 +9,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from nbquant._blocks import Shape
 
@@ -145,14 +145,6 @@ def _span(shape: Shape, steps: Shape) -> int:
 
 def _not_plain(name: str, problem: str | None) -> TypeError:
     return TypeError(f"{name} must be a plain, strided tensor, not {problem}")
-
-
-def refuse_compiling(name: str) -> NoReturn:
-    """Dynamo would replace nbquant's NumPy with its own, whose views and rounding differ."""
-    raise TypeError(
-        f"{name} must not be a tensor under torch.compile, which cannot trace this call: make it "
-        f"from a function marked torch.compiler.disable, or {_USE_THE_OPERATOR}"
-    )
 
 
 def symbolic_tracing_error(name: str) -> TypeError:

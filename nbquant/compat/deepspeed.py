@@ -11,6 +11,7 @@ from nbquant._arrays import Source
 from nbquant._blocks import Granularity, grid_of
 from nbquant._device import Job
 from nbquant._dtypes import FLOAT64
+from nbquant._eager import eager
 from nbquant._formats import Int
 from nbquant._lanes import Lanes, isnan, static, where
 
@@ -20,6 +21,7 @@ __all__ = ["ds_quantize"]
 _HALF_MARGIN = 0.5e-5
 
 
+@eager
 def ds_quantize(
     x: Any,
     groups: int,

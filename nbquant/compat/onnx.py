@@ -27,6 +27,7 @@ from nbquant._dtypes import (
     INTEGERS,
     UINT8,
 )
+from nbquant._eager import eager
 from nbquant._formats import Float, as_format
 from nbquant._frameworks import is_instance, library_of
 from nbquant._qparams import QParams, Quantized
@@ -64,6 +65,7 @@ _CODES = (
 )
 
 
+@eager
 def quantize_linear(
     x: Any,
     y_scale: Any,
@@ -100,6 +102,7 @@ def quantize_linear(
     return device.export(codes.astype(dtype, copy=False) if has_narrow_integers else codes)
 
 
+@eager
 def dequantize_linear(
     x: Any,
     x_scale: Any,
@@ -119,6 +122,7 @@ def dequantize_linear(
     return device.export(dequantize(x, _with_scale(qparams, scale), dtype))
 
 
+@eager
 def dynamic_quantize_linear(x: Any) -> tuple[Any, Any, Any]:
     """DynamicQuantizeLinear: `(y, y_scale, y_zero_point)`, from the finite values of `x`."""
     device, x = host_array("x", x, COMPUTE_DTYPE)
@@ -133,6 +137,7 @@ def dynamic_quantize_linear(x: Any) -> tuple[Any, Any, Any]:
     return device.export(y), device.export(scale), device.export(zero)
 
 
+@eager
 def matmul_integer(A: Any, B: Any, a_zero_point: Any = None, b_zero_point: Any = None) -> Any:
     """MatMulInteger. Zero points are per tensor, per row of `A` or per column of `B`."""
     device, a = host_array("A", A, _BYTES)
@@ -141,6 +146,7 @@ def matmul_integer(A: Any, B: Any, a_zero_point: Any = None, b_zero_point: Any =
     return device.export(_centered_product(a, a_zero_point, b, b_zero_point).reshape(shape))
 
 
+@eager
 def qlinear_matmul(
     a: Any,
     a_scale: Any,
@@ -161,6 +167,7 @@ def qlinear_matmul(
     return device.export(out.codes_of(sums, a_scales, b_scales).reshape(shape))
 
 
+@eager
 def conv_integer(
     x: Any, w: Any, x_zero_point: Any = None, w_zero_point: Any = None, **attributes: Any
 ) -> Any:
@@ -172,6 +179,7 @@ def conv_integer(
     return _convolve((x, 1, x_zero_point), (w, 1, w_zero_point), None, None, **attributes)
 
 
+@eager
 def qlinear_conv(
     x: Any,
     x_scale: Any,

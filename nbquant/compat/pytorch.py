@@ -16,6 +16,7 @@ from nbquant._arithmetic.step import Site
 from nbquant._arrays import Source
 from nbquant._device import Device
 from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
+from nbquant._eager import eager
 from nbquant._formats import Int, int8, int32, uint2, uint4, uint8
 from nbquant._lanes import Lanes, fma, isnan, static, where
 from nbquant._qparams import QParams, Quantized
@@ -35,6 +36,7 @@ _FORMATS |= {format.name: format for format in _FORMATS.values()}
 _PER_TENSOR_ARITHMETIC = {8: "reciprocal_fma", 32: "reciprocal_add"}
 
 
+@eager
 def quantize_per_tensor(input: Any, scale: Any, zero_point: Any, dtype: Any) -> Quantized:
     """`dtype` is one of PyTorch's quantized dtypes, its name, or the format or dtype of its codes.
 
@@ -47,6 +49,7 @@ def quantize_per_tensor(input: Any, scale: Any, zero_point: Any, dtype: Any) -> 
     return Quantized(quantize(input, qp), qp)
 
 
+@eager
 def quantize_per_channel(
     input: Any, scales: Any, zero_points: Any, axis: int, dtype: Any
 ) -> Quantized:
@@ -56,6 +59,7 @@ def quantize_per_channel(
     return Quantized(quantize(input, qp), qp)
 
 
+@eager
 def fake_quantize_per_tensor_affine(
     input: Any, scale: Any, zero_point: Any, quant_min: int, quant_max: int
 ) -> Any:
@@ -67,6 +71,7 @@ def fake_quantize_per_tensor_affine(
     return _fake_quantize(Source("input", input), qp, FLOAT32)
 
 
+@eager
 def fake_quantize_per_channel_affine(
     input: Any, scale: Any, zero_point: Any, axis: int, quant_min: int, quant_max: int
 ) -> Any:
@@ -77,6 +82,7 @@ def fake_quantize_per_channel_affine(
     return _fake_quantize(source, qp, source.compute_dtype, per_channel=True)
 
 
+@eager
 def fake_quantize_per_tensor_affine_forward(
     X: Any, scale: Any, zero_point: Any, num_bits: int = 8, quant_delay: int = 0, iter: int = 0
 ) -> Any:
@@ -87,6 +93,7 @@ def fake_quantize_per_tensor_affine_forward(
     return _fake_quantize(source, qp, source.compute_dtype)
 
 
+@eager
 def fake_quantize_per_tensor_affine_backward(
     X: Any,
     dY: Any,

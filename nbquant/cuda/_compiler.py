@@ -12,11 +12,11 @@ from cuda.core import Linker, LinkerOptions, ObjectCode
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 from numba import cuda, types
 from numba.core import config
-from numba.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import nvrtc
 from numba.extending import intrinsic
 
 from nbquant import _disk_cache
+from nbquant._compiling import undisturbed
 from nbquant._dtypes import INT64
 from nbquant._lanes import Lanes
 from nbquant._lanes.emitter import emitting
@@ -80,7 +80,7 @@ def _entry(program: Program, architecture: Architecture) -> Any:
     return entry
 
 
-@global_compiler_lock
+@undisturbed()
 def compile_ptx(program: Program, architecture: Architecture) -> str:
     _check_supported(architecture)
     words = count_words(program.fixed) + count_words(program.varying)
@@ -127,6 +127,8 @@ def assemble(ptx: str, architecture: Architecture) -> tuple[bytes, str]:
 
 def cached(name: str, program: Program, build: Callable[[], bytes]) -> bytes:
     """What `build` makes of `program`, from the disk cache if it is there."""
+    if not _disk_cache.covers(program):
+        return build()
     kernel = f"{program.kernel.__module__}.{program.kernel.__qualname__}"
     key = f"{name} {kernel} {program[1:]} {_toolchain()} {_settings()}"
     code = _disk_cache.read(key)

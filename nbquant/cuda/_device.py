@@ -166,11 +166,7 @@ class CudaDevice(Device):
 
     def owned(self, array: DeviceArray) -> DeviceArray:
         """`array`, or a copy of it if another library holds it, as it may a cached scale."""
-        if array.memory.home is self:
-            return array
-        result = self.allocate(array.shape, array.dtype)
-        self.copy(result, array)
-        return result
+        return array if array.memory.home is self else self.clone(array)
 
     def _scratch(self, shape: Shape, dtypes: list[np.dtype]) -> tuple[DeviceArray, ...]:
         """Arrays that share one allocation, since each takes as long as a launch."""

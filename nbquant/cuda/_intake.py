@@ -1,11 +1,11 @@
 """The way in. Nothing else of the back end is imported until a device array arrives."""
 
-import functools
 import importlib
 from typing import Any
 
 import numpy as np
 
+from nbquant._compiling import compile_once
 from nbquant._device import Array, Device
 
 _NARROW_INTEGERS = {np.dtype(name) for name in ("int2", "uint2", "int4", "uint4")}
@@ -39,7 +39,7 @@ def _not_plain(name: str, error: BufferError) -> TypeError:
     return TypeError(f"{name} must be a plain, strided array of numbers: {error}")
 
 
-@functools.cache
+@compile_once
 def _load() -> Any:
     try:
         # Numba has an older CUDA target of its own, which would load without this package.

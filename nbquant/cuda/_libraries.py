@@ -83,13 +83,11 @@ class Torch(CudaDevice):
         memory.owner.record_stream(self._torch.cuda.current_stream(self._place))
 
     def view(self, tensor: Any) -> DeviceArray:
+        """The tensor has passed `TensorChecks.plain`."""
         dtype = self._dtypes.get(tensor.dtype)
-        try:
-            address, steps = tensor.data_ptr(), None if tensor.is_contiguous() else tensor.stride()
-        except RuntimeError as error:
-            raise BufferError(error) from None
-        if dtype is None or (not address and tensor.numel()):
-            raise BufferError(f"this {type(tensor).__name__} of {tensor.dtype} is not plain memory")
+        if dtype is None:
+            raise BufferError(f"this one holds {tensor.dtype}")
+        address, steps = tensor.data_ptr(), None if tensor.is_contiguous() else tensor.stride()
         if address % dtype.itemsize:
             raise BufferError(f"this one is not aligned to its {dtype.itemsize}-byte items")
         strides = steps and tuple([step * dtype.itemsize for step in steps])

@@ -8,6 +8,7 @@ from nbquant._arithmetic.step import Site, Step, as_operand, from_operand
 from nbquant._arrays import Source
 from nbquant._device import Job
 from nbquant._dtypes import FLOAT32, INT32, INTEGERS
+from nbquant._eager import eager
 from nbquant._lanes import Lanes, maximum, static
 from nbquant._qparams import QParams, Quantized
 from nbquant.nn import _operands
@@ -15,6 +16,7 @@ from nbquant.nn._output import code_limits, nearest_code
 from nbquant.nn._product import Goal
 
 
+@eager
 def qadd(a: Quantized, b: Quantized, out_qparams: QParams | None = None, relu: bool = False) -> Any:
     """The float32 sum of the values of `a` and `b`, quantized with `out_qparams` if given.
 
@@ -63,6 +65,7 @@ def _value(code: Lanes, zero: Lanes, scale: Lanes) -> Lanes:
     return (code.to(INT32) - zero.to(INT32)).to(FLOAT32) * from_operand(scale, FLOAT32)
 
 
+@eager
 def qrelu(x: Quantized) -> Quantized:
     """Raises every code below the zero point to it. The qparams stay."""
     device, codes, affine = _operands.activation("x", x)

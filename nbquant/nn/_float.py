@@ -8,6 +8,7 @@ import numpy as np
 
 from nbquant import _checks
 from nbquant._dtypes import COMPUTE_DTYPE
+from nbquant._eager import eager
 from nbquant.nn import _images, _operands, _planes, _winograd
 from nbquant.nn._columns import fold, unfold
 from nbquant.nn._gemm import Panels
@@ -15,6 +16,7 @@ from nbquant.nn._output import plain_sums
 from nbquant.nn._window import Padding, Pair, Sliding, Window, checked_filters
 
 
+@eager
 @np.errstate(over="ignore", invalid="ignore")
 def conv2d(
     x: Any,
@@ -49,6 +51,7 @@ def conv2d(
     return layer.device.export(_images.in_layout(y, layout))
 
 
+@eager
 @np.errstate(over="ignore", invalid="ignore")
 def conv2d_backward(
     dy: Any,

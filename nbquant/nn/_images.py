@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbquant import _checks
+from nbquant._eager import eager
 from nbquant._qparams import QParams, Quantized
 from nbquant.nn._operands import host_array
 from nbquant.nn._transpose import transpose
@@ -21,11 +22,13 @@ from nbquant.nn._workspace import workspace
 PIECE_BYTES = 1 << 22
 
 
+@eager
 def to_nhwc(x: Any) -> Any:
     """A dense copy of NCHW images with the channels last. A `Quantized` stays one."""
     return _converted(x, "NCHW", "NHWC")
 
 
+@eager
 def to_nchw(x: Any) -> Any:
     """A dense copy of NHWC images with the channels first. A `Quantized` stays one."""
     return _converted(x, "NHWC", "NCHW")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nbquant._eager import eager
 from nbquant._qparams import QParams, Quantized
 from nbquant.nn import _images, _operands
 from nbquant.nn._operands import Activation, Weight
@@ -14,12 +15,14 @@ from nbquant.nn._window import POINT, Padding, Pair, Sliding, checked_filters
 
 
 class _Layer:
+    @eager
     def __call__(self, x: Quantized, out_qparams: QParams | None = None, relu: bool = False) -> Any:
         """The result as a `Quantized` with `out_qparams`, or without them as float32."""
         source = _operands.activation("x", x)
         result = self._apply(source, Goal.checked(out_qparams, relu))
         return _operands.exported(source.device, result, out_qparams)
 
+    @eager
     def accumulate(self, x: Quantized) -> Any:
         """The exact int32 sums of `(x - x_zero_point) * (w - w_zero_point)`, without the bias."""
         source = _operands.activation("x", x)
@@ -38,6 +41,7 @@ class QLinear(_Layer):
     `"fixed_point_double"`.
     """
 
+    @eager
     def __init__(
         self, weight: Quantized, bias: Any = None, *, requantization: str = "onnxruntime"
     ) -> None:
@@ -69,6 +73,7 @@ class QConv2d(_Layer):
     `padding` may also be `((top, bottom), (left, right))`, `"same"` or `"valid"`.
     """
 
+    @eager
     def __init__(
         self,
         weight: Quantized,
@@ -109,6 +114,7 @@ class QConv2d(_Layer):
         )
 
 
+@eager
 def qmatmul(
     a: Quantized,
     b: Quantized,

@@ -8,6 +8,7 @@ import numpy as np
 from nbquant import _checks
 from nbquant._arithmetic.step import as_operand, from_operand
 from nbquant._dtypes import FLOAT32, INT32, UINT8
+from nbquant._eager import eager
 from nbquant._lanes import Buffer, Lanes, Static, constant, maximum, static, traced
 from nbquant._qparams import QParams, Quantized
 from nbquant.cpu._compiler import bind, helper
@@ -19,6 +20,7 @@ from nbquant.nn._output import INT32_MAX, code_limits, nearest_code
 from nbquant.nn._window import Padding, Pair, Sliding, Span, Window, pair, taps_inside
 
 
+@eager
 def qmax_pool2d(
     x: Quantized,
     kernel_size: int | Pair | None = None,
@@ -41,6 +43,7 @@ def qmax_pool2d(
     return Quantized(source.device.export(y), x[1])
 
 
+@eager
 def qavg_pool2d(
     x: Quantized,
     kernel_size: int | Pair | None = None,

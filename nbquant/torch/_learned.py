@@ -10,11 +10,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from nbquant import _checks
 from nbquant._arithmetic.scales import middle, zero_point_dtype
-from nbquant._choose import choose_qparams, minmax
+from nbquant._choose import choose_qparams, minmax, qparams_of
 from nbquant._descriptions import settings_text
 from nbquant._device import not_capturable
 from nbquant._dtypes import E8M0, FLOAT32
-from nbquant._qparams import QParams
+from nbquant._eager import eager
+from nbquant._qparams import QParams, Scales
 from nbquant._scheme import Scheme
 from nbquant.torch import _ops
 from nbquant.torch._functional import (
@@ -119,6 +120,7 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         seed = seed_tensor(x, self._scheme.rounding)
         return _ops.fake_quantize(x, scale, zero_point, self.tensor_scale, self._settings, seed)
 
+    @eager
     @torch.compiler.disable
     def qparams(self) -> QParams:
         """The qparams that `forward` applies now. Further training does not change them."""
@@ -135,14 +137,17 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         zero_point = self._usable_zero_point()
         if zero_point is not None and self._scheme.mapping != "float":
             zero_point = zero_point.to(self._zero_dtype)
-        tensor_scale = None if self.tensor_scale is None else self.tensor_scale.clone()
-        return _ops.as_qparams(
+        shared = _ops.as_qparams(
             self._usable_scale(),
             zero_point,
-            tensor_scale,
+            self.tensor_scale,
             self._settings,
             self._scheme._scale_dtype,
         )
+        # A CUDA graph can only keep alive the memory that nbquant allocated.
+        home = shared._home
+        scales = Scales(*(a if a is None else home.clone(a) for a in shared._scales))
+        return qparams_of(self._scheme, home, scales)
 
     def extra_repr(self) -> str:
         return repr(self._scheme)

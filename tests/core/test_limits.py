@@ -72,7 +72,10 @@ FILES = {
         lambda p: with_manifest(p, dict.fromkeys(range(1000), ARRAY)),
         "refers to tensor 'a' twice",
     ),
-    "bins that are not there": (with_false_bins, "shape (4096, 1048576), not (4096, 2)"),
+    "bins that are not there": (
+        with_false_bins,
+        "shape (4096, 1048576), not int64 of shape (4096, 2)",
+    ),
     "long dtype": (
         lambda p: with_manifest(p, {"a": ARRAY | {"dtype": "f4," * 10**6}}),
         "unknown dtype",

@@ -213,19 +213,18 @@ def test_a_module_that_has_not_started_is_not_traced_as_the_identity(tracer):
 
 
 def test_compiled_code_calls_the_ordinary_functions_outside_its_graph():
+    modules = observed(), learned()
+
     def function(x):
-        return nq.fake_quantize(x, QP)
+        observer, out = nq.MinMaxObserver(nq.Scheme("int4")), torch.zeros_like(x.T).T
+        nq.fake_quantize(x + 1, nq.QParams("int4", torch.tensor(0.25)), out=out)
+        applied = [nqt.fake_quantize(x, module.qparams()) for module in modules]
+        return [out, observer.update(x).max, *applied]
 
     torch.compiler.reset()
-    with pytest.raises(TypeError, match=r"under torch\.compile.*torch\.compiler\.disable"):
-        torch.compile(function, backend="eager")(X)
-    outside, modules = torch.compiler.disable(function), (observed(), learned())
-    compiled = torch.compile(
-        lambda x: [outside(x + 1), *(nqt.fake_quantize(x, m.qparams()) for m in modules)],
-        backend="eager",
-    )
-    for x in X, OTHER.bfloat16():
-        assert_equal(compiled(x), [reference(x + 1), reference(x), reference(x)])
+    compiled = torch.compile(function, backend="eager")
+    for x in X, OTHER, OTHER.bfloat16():
+        assert_equal(compiled(x), [reference(x + 1), x.max().float(), reference(x), reference(x)])
 
 
 @pytest.mark.parametrize("module", [nq, nqt])
