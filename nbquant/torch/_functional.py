@@ -26,8 +26,8 @@ def fake_quantize(x: Tensor, qp: QParams, *, seed: int | None = None) -> Tensor:
     check_input(x)
     operands = operands_of(_checks.instance("qp", qp, QParams), x)
     if x.requires_grad and torch.is_grad_enabled():
-        return _ops.fake_quantize_with_mask(x, *operands, seed_tensor(x, qp.rounding, seed))[0]
-    return _ops.fake_quantize(x, *operands, seed_tensor(x, qp.rounding, seed))
+        return _ops.fake_quantize_with_mask(x, *operands, seed_tensor(qp.rounding, seed))[0]
+    return _ops.fake_quantize(x, *operands, seed_tensor(qp.rounding, seed))
 
 
 def check_input(x: Any) -> None:
@@ -57,12 +57,11 @@ def device_of(x: Tensor) -> Device:
         return HOST
 
 
-def seed_tensor(x: Tensor, rounding: str, seed: int | None = None) -> Tensor | None:
+def seed_tensor(rounding: str, seed: int | None = None) -> Tensor | None:
     if seed is not None:
         seed = checked_seed(seed)
     if rounding != "stochastic":
         return None
     if seed is None:
-        device_of(x).check_can_draw_seed()
-        return torch.randint(2**62, (), device="cpu")
+        return torch.randint(2**62, (1,), device="cpu")
     return torch.tensor(seed if seed < 2**63 else seed - 2**64, device="cpu")

@@ -117,7 +117,7 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         scale = _straight_through(self.scale, scale, factor)
         if self.zero_point is not None:
             zero_point = _straight_through(self.zero_point, zero_point, factor)
-        seed = seed_tensor(x, self._scheme.rounding)
+        seed = seed_tensor(self._scheme.rounding)
         return _ops.fake_quantize(x, scale, zero_point, self.tensor_scale, self._settings, seed)
 
     @eager

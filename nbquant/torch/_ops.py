@@ -1,8 +1,8 @@
 """The kernels as operators in `torch.ops.nbquant`.
 
 An operator takes qparams as three tensors and their `settings_text`. It never reads their values on
-the host, so it waits for a GPU only to copy many scales there. `seed` is a 0-d int64 tensor on the
-CPU, or None.
+the host, so it waits for a GPU only to copy many scales there. `seed` is None, or an int64 tensor
+on the CPU: 0-d if the user gave it, and of shape `(1,)` if it is drawn anew for each call.
 """
 
 from typing import Any
@@ -55,7 +55,9 @@ def _dense(name: str, x: Tensor) -> Tensor:
     return x.clone()
 
 
-def _number(seed: Tensor | None) -> int | None:
+def _number(seed: Tensor | None, x: Tensor) -> int | None:
+    if seed is not None and seed.ndim:
+        take("x", x)[0].check_can_draw_seed()
     return None if seed is None else int(seed) % 2**64
 
 
@@ -70,7 +72,7 @@ def fake_quantize(
 ) -> Tensor:
     """Keeps `x` for the backward pass, which also has LSQ's gradients for the qparams."""
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    return nbquant.fake_quantize(_dense("x", x), qp, seed=_number(seed))
+    return nbquant.fake_quantize(_dense("x", x), qp, seed=_number(seed, x))
 
 
 @operator
@@ -84,7 +86,7 @@ def fake_quantize_with_mask(
 ) -> tuple[Tensor, Tensor]:
     """Keeps only the mask for the backward pass, in which the qparams are constants."""
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    return nbquant.fake_quantize(_dense("x", x), qp, return_mask=True, seed=_number(seed))
+    return nbquant.fake_quantize(_dense("x", x), qp, return_mask=True, seed=_number(seed, x))
 
 
 @operator
@@ -103,7 +105,7 @@ def learnable_backward(
     seed: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    dx, dscale, dzero = nbquant.learnable_backward(dy, _dense("x", x), qp, seed=_number(seed))
+    dx, dscale, dzero = nbquant.learnable_backward(dy, _dense("x", x), qp, seed=_number(seed, x))
     return dx, dscale.float().contiguous(), dzero.float().contiguous()
 
 

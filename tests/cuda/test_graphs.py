@@ -347,9 +347,12 @@ def test_modules_refuse_what_the_host_decides(library):
     x = library.put(X)
     delayed, noisy = nt.FakeQuantize(nq.MinMaxObserver(ROWS), 3), nt.LearnableFakeQuantize(NOISY)
     delayed(x), noisy(x)
+    compiled = library.torch.compile(noisy, backend="eager", fullgraph=True)
+    compiled(x)
     for call, reason in [
         (lambda: nt.fake_quantize(x, nq.choose_qparams(x, NOISY)), SEED),
         (lambda: noisy(x), SEED),
+        (lambda: compiled(x), SEED),
         (noisy.qparams, "check of learned qparams"),
         (lambda: nt.LearnableFakeQuantize(ROWS)(x), "start of learned qparams"),
         (lambda: nt.FakeQuantize(nq.MinMaxObserver(ROWS))(x), FIRST),
@@ -371,6 +374,19 @@ def test_a_modules_qparams_follow_replays_and_calls(library):
         step()
         expected = nq.MinMaxObserver(ROWS).update(X).update(factor * X).qparams()
         assert_same(library.get(module.scale), expected.scale)
+
+
+@only_torch
+def test_a_graph_keeps_the_qparams_that_a_module_gave(library):
+    from nbquant.torch import LearnableFakeQuantize
+
+    x, module = library.put(X), LearnableFakeQuantize(ROWS)
+    module(x)
+    held = [module.qparams()]
+    replay, codes = library.capture(lambda: nq.quantize(x, held.pop()))
+    _ = reuse_freed_memory(library)
+    replay()
+    assert_same(library.get(codes), CODES)
 
 
 def trained(kind, x):
