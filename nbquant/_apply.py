@@ -48,7 +48,8 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
     is_float = isinstance(format, Float)
     source = Source("q", q, {format.dtype: 0, unsigned(format.dtype): 0} if is_float else INTEGERS)
     dtype = source.result_dtype(dtype, out)
-    largest = _largest_byte(format) if source.array.dtype == UINT8 else None
+    is_packable = source.array.dtype == UINT8 and not isinstance(format, Codebook)
+    largest = _largest_byte(format) if is_packable else None
     if source.device.is_host:
         _check_stored_codes(source, format, largest)
         largest = None
@@ -60,8 +61,6 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
 
 def _largest_byte(format: Format) -> int | None:
     """The largest uint8 that is a code, or None for any. A larger one is most likely packed."""
-    if isinstance(format, Codebook):
-        return len(format.values) - 1
     bits = format.bits - (isinstance(format, Int) and format.signed)
     # Qparams that were chosen with `reduce_range` also serve codes of all eight bits.
     is_reduced = isinstance(format, Int) and not format.signed and bits == 7
@@ -69,13 +68,11 @@ def _largest_byte(format: Format) -> int | None:
 
 
 def _check_stored_codes(source: Source, format: Format, largest: int | None) -> None:
-    if largest is not None and (found := source.array.max(initial=0)) > largest:
-        raise ValueError(
-            f"q must be from 0 to {largest} as uint8 codes of {format}, not {found}: "
-            "if they are packed, unpack them first"
-        )
-    if largest is None and isinstance(format, Codebook):
-        check_codes("q", source.device, source.array, 0, len(format.values) - 1)
+    codes, advice = source.array, ": if they are packed, unpack them first"
+    if isinstance(format, Codebook):
+        check_codes("q", source.device, codes, 0, len(format.values) - 1, advice)
+    elif largest is not None and codes.max(initial=0) > largest:
+        check_codes(f"q, as uint8 codes of {format},", source.device, codes, 0, largest, advice)
 
 
 @eager
@@ -198,12 +195,14 @@ def code_range(device: Device, codes: Array) -> tuple[int, int]:
     return lo, hi
 
 
-def check_codes(name: str, device: Device, codes: Array, lowest: int, highest: int) -> None:
+def check_codes(
+    name: str, device: Device, codes: Array, lowest: int, highest: int, advice: str = ""
+) -> None:
     lo, hi = code_range(device, codes)
     if codes.size and (lo < lowest or hi > highest):
         codes = device.download(codes)
         index = tuple(np.argwhere((codes < lowest) | (codes > highest))[0].tolist())
         raise ValueError(
             f"{name} must be from {lowest} to {highest}, not {codes[index]} "
-            f"at index {index[0] if len(index) == 1 else index}"
+            f"at index {index[0] if len(index) == 1 else index}{advice}"
         )

@@ -21,4 +21,6 @@ def eager(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
             return sys.modules["torch"].compiler.disable(function)(*arguments, **options)
         return function(*arguments, **options)
 
+    # Dynamo limits how often it compiles one code object, and profilers go by its name.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
     return call

@@ -109,11 +109,13 @@ class Observer:
         return device, updated, int(batch.nonfinite.sum()) if device.is_host else 0
 
     @property
+    @eager
     def min(self) -> Any:
         """The low end of each block's range: +inf until it has seen a finite value."""
         return export_copy(self._device, self._current().min)
 
     @property
+    @eager
     def max(self) -> Any:
         """The high end of each block's range: -inf until it has seen a finite value."""
         return export_copy(self._device, self._current().max)

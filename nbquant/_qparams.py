@@ -172,11 +172,13 @@ class QParams:
         return self._rule.format
 
     @property
+    @eager
     def scale(self) -> Any:
         """Each block's scale, as float32, with the tensor scale multiplied in."""
         return self._exported(self._whole_scale())
 
     @property
+    @eager
     def zero_point(self) -> Any:
         """In the shape of the scale: integers, unless they were given or chosen as floats."""
         zero = self._scales.zero
@@ -186,6 +188,7 @@ class QParams:
         return self._home.export(self._home.upload(zeros))
 
     @property
+    @eager
     def stored_scale(self) -> Any:
         """Each block's scale as `scale_format`. `scale` is this times `tensor_scale`."""
         dtype = self._scale_format
@@ -196,6 +199,7 @@ class QParams:
         return result if is_exact else self._home.download(stored)
 
     @property
+    @eager
     def tensor_scale(self) -> Any:
         """The 0-d float32 factor of two-level formats such as NVFP4, or None."""
         tensor = self._scales.tensor

@@ -70,7 +70,7 @@ def test_formats(device, kind, rounding, dtype):
 
 def test_stochastic_rounding_stays_between_the_neighbours(device):
     def check(format):
-        x = np.append(normal(500) * 4, np.float32([*levels(format), np.inf, -np.inf, np.nan]))
+        x = np.float32([np.inf, -np.inf, np.nan, *levels(format), *normal(500) * 4][:500])
         codes = nq.quantize(device.put(x), nq.QParams(format, 1, rounding="stochastic"), seed=0)
         level = oracle.levels_of(device.get(codes), format)
         down, up = (

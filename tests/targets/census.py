@@ -34,7 +34,8 @@ def defined():
 def parts(kind):
     if isinstance(kind, Static):
         yield from inspect.getmro(type(kind))
-        kind = tuple(getattr(kind, field.name) for field in dataclasses.fields(kind))
+        fields = [getattr(kind, field.name) for field in dataclasses.fields(kind)]
+        kind = (*fields, getattr(kind, "statistic", None))
     for item in kind if isinstance(kind, tuple) else ():
         yield from parts(item)
 
