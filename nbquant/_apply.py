@@ -40,7 +40,7 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
     """The value of each code, `(q - zero_point) * scale`, as `dtype`: float32, or that of `out`.
 
     Integer and codebook codes may have any integer dtype, and float codes may be unsigned bits.
-    A uint8 beyond the format, as in packed bytes, is refused. On a GPU it reads as NaN.
+    Packed bytes are refused, by their shape or their range. On a GPU the latter read as NaN.
     """
     if lazy := lazy_version(q):
         return lazy.dequantize(q, qp, dtype, out)
@@ -48,8 +48,7 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
     is_float = isinstance(format, Float)
     source = Source("q", q, {format.dtype: 0, unsigned(format.dtype): 0} if is_float else INTEGERS)
     dtype = source.result_dtype(dtype, out)
-    is_packable = source.array.dtype == UINT8 and not isinstance(format, Codebook)
-    largest = _largest_byte(format) if is_packable else None
+    largest = _largest_byte(format) if _may_be_packed(source, qp) else None
     if source.device.is_host:
         _check_stored_codes(source, format, largest)
         largest = None
@@ -57,6 +56,16 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
     source.array = raw_bits(source.array, format)
     _run(elementwise.Dequantize(qp._rule.method, dtype, largest), source, qp, (y,), dtype=dtype)
     return source.deliver(y, out)
+
+
+def _may_be_packed(source: Source, qp: QParams) -> bool:
+    """Whether codes are to be checked for being bytes of `pack`. A codebook's always are."""
+    format = qp.format
+    if source.array.dtype != UINT8 or isinstance(format, Codebook):
+        return False
+    # Packed rows of these are half as long or less, and would not fit several scales a row.
+    is_narrow = format.bits <= 4 and format.dtype == UINT8
+    return not (is_narrow and source.grid(qp._granularity).block_shape[-1:] > (1,))
 
 
 def _largest_byte(format: Format) -> int | None:

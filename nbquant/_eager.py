@@ -14,13 +14,17 @@ def eager(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
 
     Dynamo would otherwise trace it, and put its own imitation of NumPy in the place of NumPy.
     """
+    shielded = None
 
-    @functools.wraps(function)
     def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            return sys.modules["torch"].compiler.disable(function)(*arguments, **options)
-        return function(*arguments, **options)
+        nonlocal shielded
+        # Dynamo may skip this frame and trace the next, so asking whether it compiles is no use.
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **options)
+        if shielded is None:
+            shielded = sys.modules["torch"].compiler.disable(function)
+        return shielded(*arguments, **options)
 
     # Dynamo limits how often it compiles one code object, and profilers go by its name.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return call
+    return functools.wraps(function)(call)

@@ -55,7 +55,6 @@ class Observer:
         self._store(HOST, None)
         return self
 
-    @eager
     def update(self, x: Any) -> Self:
         """Takes in a batch. NaNs and infinities are counted in `nonfinite`, and skipped.
 
@@ -67,7 +66,7 @@ class Observer:
             device, state, skipped = lazy.observed(self, x) if lazy else self._observed(x)
             if skipped:
                 message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
             self._store(device, state)
         return self
 
@@ -96,6 +95,7 @@ class Observer:
                 )
             self._graphs |= {graph}
 
+    @eager
     def _observed(self, x: Any) -> tuple[Device, State | None, int]:
         """The device and the state after a batch, and how many of its values to warn of."""
         source = Source("x", x)

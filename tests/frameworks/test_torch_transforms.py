@@ -219,12 +219,13 @@ def test_compiled_code_calls_the_ordinary_functions_outside_its_graph():
         observer, out = nq.MinMaxObserver(nq.Scheme("int4")), torch.zeros_like(x.T).T
         nq.fake_quantize(x + 1, nq.QParams("int4", torch.tensor(0.25)), out=out)
         applied = [nqt.fake_quantize(x, module.qparams()) for module in modules]
-        return [out, observer.update(x).max, *applied]
+        return [out, observer.update(x).max, nq.choose_qparams(x, nq.NVFP4).scale, *applied]
 
     torch.compiler.reset()
     compiled = torch.compile(function, backend="eager")
     for x in X, OTHER, OTHER.bfloat16():
-        assert_equal(compiled(x), [reference(x + 1), x.max().float(), reference(x), reference(x)])
+        ends = x.max().float(), nq.choose_qparams(x, nq.NVFP4).scale
+        assert_equal(compiled(x), [reference(x + 1), *ends, reference(x), reference(x)])
 
 
 @pytest.mark.parametrize("module", [nq, nqt])

@@ -101,5 +101,13 @@ def test_packed_bytes_are_not_read_as_codes(device, format):
         assert np.isnan(device.get(nq.dequantize(data, qp))).any(1).all()
 
 
+@pytest.mark.parametrize("columns", [33, 64, 65, 200])
+def test_packed_groups_do_not_fit_their_scales(columns):
+    x = np.random.default_rng(0).standard_normal((3, columns), np.float32)
+    codes, qp = nq.quantize_dynamic(x, nq.Scheme("uint4", block=32))
+    with pytest.raises(ValueError, match=r"scale must have shape|unpack them first"):
+        nq.dequantize(nq.pack(codes, 4), qp)
+
+
 def test_qparams_of_a_reduced_range_read_codes_of_the_whole():
     assert nq.dequantize(np.uint8([255]), nq.QParams("uint7", 2, 5)).tolist() == [500]
