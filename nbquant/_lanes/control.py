@@ -63,20 +63,25 @@ def loop(start: Lanes, stop: Lanes | int, step: Lanes | int | None = 1) -> Itera
     for _ in loop_while(lambda: counter.get() < stop):
         index = counter.get()
         yield index
-        following = index + (index if step is None else step)
-        if current_emitter().unrolls:
-            # LLVM can only count the turns of a loop whose counter does not wrap.
-            following.value.flags.append("nsw")
-        counter.set(following)
+        counter.set(_advanced(index, index if step is None else step))
 
 
 def pieces(start: Lanes, stop: Lanes, width: int) -> Iterator[tuple[Lanes, Lanes | None]]:
     """Cuts a range into whole pieces, which have no count, and then any shorter one, which has.
 
-    The body is traced once for each. `start` is at most `stop`.
+    The body is traced once for each.
     """
-    rest = ((stop - start).bits % width).view(start.dtype)
-    for at in loop(start, stop - rest, width):
-        yield at, None
-    with when(rest > 0):
-        yield stop - rest, rest
+    at = Variable(start)
+    for _ in loop_while(lambda: _advanced(at.get(), width) <= stop):
+        yield at.get(), None
+        at.set(_advanced(at.get(), width))
+    with when(at.get() < stop):
+        yield at.get(), stop - at.get()
+
+
+def _advanced(index: Lanes, step: Lanes | int) -> Lanes:
+    following = index + step
+    if current_emitter().unrolls:
+        # LLVM can only count the turns of a loop whose counter does not wrap.
+        following.value.flags.append("nsw")
+    return following

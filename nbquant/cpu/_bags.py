@@ -39,7 +39,8 @@ def embedding_bag(
     panel = Panel(layout, vectors, length % (vectors * WIDTH) != 0)
     work = y.size + bags.indices.size * y.shape[1]
     bags_per_task = max(len(y) * TASK_SIZE // work, 1)
-    share = (bags_per_task, len(data), length, blocks_per_row, int(bags.mean))
+    # Knowing a panel's size, LLVM would keep a pointer for each of its vectors, and spill them.
+    share = (bags_per_task, len(data), length, blocks_per_row, vectors * WIDTH, int(bags.mean))
     faults = np.zeros(1, np.uint8)
     stage = bind(_kernel, panel, share, data, bags[:3], y, faults)
     launch(-(-len(y) // bags_per_task), work, stage)
@@ -51,14 +52,14 @@ def _kernel(
     task: Lanes, panel: Panel, share: Any, data: Buffer, bags: Any, y: Buffer, faults: Buffer
 ) -> None:
     """Adds up each bag's rows in the order of its indices, a panel at a time."""
-    bags_per_task, rows, length, blocks_per_row, mean = share
+    bags_per_task, rows, length, blocks_per_row, panel_size, mean = share
     indices, offsets, weights = bags
     layout, length = panel.layout, panel.layout.length(length)
     for bag in loop(task * bags_per_task, minimum((task + 1) * bags_per_task, offsets.length)):
         start, stop, is_span = bag_span(offsets, bag, offsets.length, indices.length)
         valid = Variable(is_span)
         for part in loop(_ZERO, blocks_per_row):
-            for at in loop(_ZERO, layout.positions(length), panel.vectors * WIDTH):
+            for at in loop(_ZERO, layout.positions(length), panel_size):
                 # Only the places of these runs are used, so the compiler drops their loads.
                 runs = _runs(panel, Buffer(data.pointer, data.dtype, None), length, at)
                 sums = [Variable(constant([0] * WIDTH, FLOAT32)) for _ in runs]

@@ -22,7 +22,6 @@ from nbquant._lanes import (
     clamp,
     constant,
     iota,
-    maximum,
     minimum,
     static,
     where,
@@ -67,17 +66,17 @@ def along_blocks(task: Lanes, *operands: Any) -> None:
     row, first_column = Variable(start // columns), start % columns
     block, index = map(Variable, _locate_row(axes, row.get()))
     block.set(block.get() + first_column // length)
-    first_block_start = Variable(start - first_column % length)
-    for row_start in loop(where(start < stop, start - first_column, stop), stop, columns):
-        row_stop, origin = (
-            minimum(row_start + columns, stop),
-            index.get() - row_start * index_stride,
-        )
-        for block_start in loop(first_block_start.get(), row_stop, length):
-            end, partials = minimum(block_start + length, row_stop), Partials(step)
+    at, block_stop = Variable(start), Variable(start - first_column % length + length)
+    for row_start in loop(start - first_column, stop, columns):
+        row_stop = minimum(row_start + columns, stop)
+        origin = index.get() - row_start * index_stride
+        for _ in loop_while(lambda: at.get() < row_stop):  # noqa: B023
+            end, partials = minimum(block_stop.get(), row_stop), Partials(step)
             params = [param and param.load(block.get()) for param in sweep.job.per_block]
-            for at, count in pieces(maximum(block_start, start), end, width):
-                partials.add(sweep.visit(params, origin, block.get(), at, count, width), count)
+            for first, count in pieces(at.get(), end, width):
+                partials.add(sweep.visit(params, origin, block.get(), first, count, width), count)
+            at.set(end)
+            block_stop.set(block_stop.get() + length)
             staging.put(batch.get(), partials)
             block.set(block.get() + 1)
             batch.set(batch.get() + 1)
@@ -85,7 +84,7 @@ def along_blocks(task: Lanes, *operands: Any) -> None:
             with when((batch.get() == WIDTH) | (end == stop) | (end == row_stop) & ~blocks_run_on):
                 sweep.add_totals(block.get() - batch.get(), batch.get(), staging.folded())
                 batch.set(0)
-        first_block_start.set(row_stop)
+        block_stop.set(row_stop + length)
         row.set(row.get() + 1)
         with either(blocks_run_on) as (running_on, otherwise):
             with running_on:
