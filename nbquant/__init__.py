@@ -1,19 +1,9 @@
 """Fast, bit-exact quantization kernels for NumPy and GPU arrays."""
 
 # The disk cache comes first, to note the state of the package's files before they are read.
-from nbquant import _disk_cache, _submodules  # noqa: F401
-from nbquant._apply import (
-    apply_mask,
-    dequantize,
-    fake_quantize,
-    fake_quantize_backward,
-    gradient_mask,
-    learnable_backward,
-    quantize,
-)
-from nbquant._bytes import LAYOUTS, decode, embedding_bag, encode, pack, unpack
-from nbquant._choose import choose_qparams, fake_quantize_dynamic, minmax, quantize_dynamic
-from nbquant._formats import (
+from nbquant._backend import disk_cache  # noqa: F401
+from nbquant._base import submodules
+from nbquant._base.formats import (
     Codebook,
     Float,
     Int,
@@ -35,11 +25,22 @@ from nbquant._formats import (
     uint8,
     uint16,
 )
-from nbquant._histogram_observer import HistogramObserver
-from nbquant._observers import MinMaxObserver, MovingAverageObserver
-from nbquant._qparams import QParams, Quantized
-from nbquant._saving import load, save
-from nbquant._scheme import (
+from nbquant._observers.histogram import HistogramObserver
+from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver
+from nbquant._ops.apply import (
+    apply_mask,
+    dequantize,
+    fake_quantize,
+    fake_quantize_backward,
+    gradient_mask,
+    learnable_backward,
+    quantize,
+)
+from nbquant._ops.bytes import LAYOUTS, decode, embedding_bag, encode, pack, unpack
+from nbquant._ops.choose import choose_qparams, fake_quantize_dynamic, minmax, quantize_dynamic
+from nbquant._saving.manifest import load, save
+from nbquant._values.qparams import QParams, Quantized
+from nbquant._values.scheme import (
     MXFP4,
     MXFP6_E2M3,
     MXFP6_E3M2,
@@ -52,7 +53,7 @@ from nbquant._scheme import (
 )
 
 __version__ = "0.1.0"
-__getattr__ = _submodules.on_demand(__name__, "checkpoint", "compat", "jax", "nn", "torch")
+__getattr__ = submodules.on_demand(__name__, "checkpoint", "compat", "jax", "nn", "torch")
 
 __all__ = [
     "LAYOUTS",

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import nbquant
-from nbquant import _checks
 from nbquant._arithmetic.rounding import checked_seed
-from nbquant._arrays import lazy_version, take
-from nbquant._blocks import Granularity, Shape, grid_of
-from nbquant._dtypes import BOOL, COMPUTE_DTYPE
-from nbquant._float_mode import with_subnormals
-from nbquant._qparams import QParams, Scales
+from nbquant._base import checks
+from nbquant._base.blocks import Granularity, Shape, grid_of
+from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE
+from nbquant._base.float_mode import with_subnormals
+from nbquant._interop.arrays import lazy_version, take
+from nbquant._values.qparams import QParams, Scales
 from nbquant.cpu._device import HOST
 
 __all__ = ["fake_quantize"]
@@ -31,8 +31,8 @@ def fake_quantize(x: Any, qp: QParams, *, seed: Any = None) -> jax.Array:
         if not isinstance(leaf, jax.Array | int | float) and not lazy_version(leaf):
             take("x", leaf)
     x = jnp.asarray(x)
-    _checks.dtype("x's dtype", x.dtype, COMPUTE_DTYPE)
-    _checks.instance("qp", qp, QParams)._check_fits(grid_of(x.shape, qp._granularity))
+    checks.dtype("x's dtype", x.dtype, COMPUTE_DTYPE)
+    checks.instance("qp", qp, QParams)._check_fits(grid_of(x.shape, qp._granularity))
     words = None if seed is None else _seed_words(seed)
     if qp.rounding != "stochastic":
         return _fake_quantize(qp, x, None)

@@ -4,7 +4,7 @@ from nbquant._arithmetic.elementwise import RuleStep
 from nbquant._arithmetic.equation import Equation
 from nbquant._arithmetic.statistics import to_float
 from nbquant._arithmetic.step import Site, Step, Total
-from nbquant._dtypes import INT64
+from nbquant._base.dtypes import INT64
 from nbquant._lanes import Lanes, isfinite, maximum, minimum, static, where
 
 

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from nbquant._arithmetic.rounding import ROUNDINGS, Gaps, Rounded
-from nbquant._dtypes import INT32, UINT32
-from nbquant._formats import Codebook
+from nbquant._base.dtypes import INT32, UINT32
+from nbquant._base.formats import Codebook
 from nbquant._lanes import Buffer, Lanes, Table, clamp, constant, minimum, where
 
 _LAST_CODE, _LOWEST, _HIGHEST, _ENTRIES = range(4)

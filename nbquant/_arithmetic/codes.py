@@ -7,8 +7,8 @@ import numpy as np
 
 from nbquant._arithmetic import division
 from nbquant._arithmetic.rounding import ROUNDINGS, Rounded
-from nbquant._dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, signed
-from nbquant._formats import Float, Int
+from nbquant._base.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, signed
+from nbquant._base.formats import Float, Int
 from nbquant._lanes import (
     Lanes,
     clamp,

@@ -1,6 +1,6 @@
 """Division by a scale, for targets on which a quotient costs many instructions."""
 
-from nbquant._dtypes import FLOAT32, INT32
+from nbquant._base.dtypes import FLOAT32, INT32
 from nbquant._lanes import Lanes, clamp, current_emitter, fma, isfinite, where
 
 #: Between these magnitudes, `moderate_quotient` is exact.

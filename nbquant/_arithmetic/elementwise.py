@@ -4,7 +4,7 @@ import numpy as np
 
 from nbquant._arithmetic.equation import Equation, Method
 from nbquant._arithmetic.step import Site, Step, Total, from_operand
-from nbquant._dtypes import UINT64
+from nbquant._base.dtypes import UINT64
 from nbquant._lanes import Lanes, fma, isnan, static, where
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, Tally
-from nbquant._dtypes import INT32, INT64
+from nbquant._base.dtypes import INT32, INT64
 from nbquant._lanes import Lanes, clamp, constant, isfinite, maximum, static, where
 
 #: What one value adds to a histogram. Counts are fixed-point numbers, so that they can be split

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbquant._arithmetic.codebooks import CodebookCodes, search_table
 from nbquant._arithmetic.codes import FloatCodes, IntCodes, is_moderate, is_wide
-from nbquant._formats import NAMED, Codebook, Float, Format, Int
+from nbquant._base.formats import NAMED, Codebook, Float, Format, Int
 from nbquant._lanes import Static, static
 
 Codes: TypeAlias = IntCodes | FloatCodes | CodebookCodes

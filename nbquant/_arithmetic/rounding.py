@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant import _checks
-from nbquant._dtypes import INT32, UINT32
+from nbquant._base import checks
+from nbquant._base.dtypes import INT32, UINT32
 from nbquant._lanes import Lanes, ceil, copysign, floor, rint, trunc, where
 
 
@@ -90,7 +90,7 @@ ROUNDINGS: dict[str, Rounding] = {
 
 
 def checked_seed(seed: Any) -> int:
-    return _checks.integer("seed", seed, 0, 2**64 - 1)
+    return checks.integer("seed", seed, 0, 2**64 - 1)
 
 
 def noise_key(seed: int | None) -> int:

@@ -9,8 +9,8 @@ import numpy as np
 from nbquant._arithmetic.codes import FloatCodes, is_wide
 from nbquant._arithmetic.statistics import to_float
 from nbquant._arithmetic.step import Site, Step, as_operand, from_operand
-from nbquant._dtypes import E8M0, FLOAT32, FLOAT64, unsigned
-from nbquant._formats import Float, Format, Int, as_format
+from nbquant._base.dtypes import E8M0, FLOAT32, FLOAT64, unsigned
+from nbquant._base.formats import Float, Format, Int, as_format
 from nbquant._lanes import Lanes, clamp, constant, isfinite, maximum, minimum, rint, static, where
 from nbquant._lanes.halves import NARROW, round_to
 

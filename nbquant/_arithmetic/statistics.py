@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, Total, from_operand
-from nbquant._dtypes import INT64, signed
+from nbquant._base.dtypes import INT64, signed
 from nbquant._lanes import Lanes, isfinite, maximum, minimum, static, where
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant._dtypes import INT64, signed
+from nbquant._base.dtypes import INT64, signed
 from nbquant._lanes import Lanes, Static, maximum, minimum
 
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import nbquant as nq
+from nbquant._base.printable import one_line
 from nbquant._cli import compress, report
-from nbquant._printable import one_line
 
 _COMMANDS = {"report": report, "compress": compress}
 

@@ -5,7 +5,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from nbquant._printable import printable
+from nbquant._base.printable import printable
 
 
 def add_scheme_options(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import argparse
 import re
 from collections import Counter
 
+from nbquant._base.printable import printable
 from nbquant._cli.common import add_scheme_options, progress_bar, swallowed_by_ignore, table
-from nbquant._printable import printable
 from nbquant.checkpoint._compress import SHARD_SIZE, Summary, compress
 from nbquant.checkpoint._plan import SCHEMES
 

@@ -15,7 +15,7 @@ try:
 except ImportError:
     raise ImportError("--plot needs the plot extra: pip install 'nbquant[plot]'") from None
 
-from nbquant._printable import one_line
+from nbquant._base.printable import one_line
 from nbquant.checkpoint._report import Measurement, Row, coverage, totals
 
 _MARKERS = "osD^v"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nbquant._dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT32, unsigned
+from nbquant._base.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT32, unsigned
 from nbquant._lanes.emitter import current_emitter
 from nbquant._lanes.values import Lanes, isnan, minimum, where
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba.core import cgutils
 
-from nbquant._dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, unsigned
+from nbquant._base.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, unsigned
 from nbquant._lanes.emitter import current_emitter
 from nbquant._lanes.halves import NARROW, WIDEN
 from nbquant._lanes.values import Lanes, constant, iota, llvm_type

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from nbquant._dtypes import INT32, INT64
+from nbquant._base.dtypes import INT32, INT64
 from nbquant._lanes.emitter import current_emitter
 from nbquant._lanes.memory import Buffer
 from nbquant._lanes.values import Lanes, concatenate, constant, where

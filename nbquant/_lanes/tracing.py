@@ -14,7 +14,7 @@ from numba.core.datamodel import default_manager
 from numba.extending import intrinsic, models, register_model
 from numba.np.numpy_support import as_dtype
 
-from nbquant._dtypes import BFLOAT16, FLOAT16, INT64, unsigned
+from nbquant._base.dtypes import BFLOAT16, FLOAT16, INT64, unsigned
 from nbquant._lanes.emitter import emitting
 from nbquant._lanes.memory import Buffer
 from nbquant._lanes.values import Lanes, constant, llvm_type

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from nbquant._dtypes import BOOL, INT32, unsigned
+from nbquant._base.dtypes import BOOL, INT32, unsigned
 from nbquant._lanes.emitter import current_emitter
 from nbquant._lanes.intrinsics import I32
 

@@ -1,6 +1,6 @@
 """Reading the indices and offsets of embedding bags, which may be wrong."""
 
-from nbquant._dtypes import INT64, UINT64
+from nbquant._base.dtypes import INT64, UINT64
 from nbquant._lanes import Buffer, Lanes, minimum, where
 
 

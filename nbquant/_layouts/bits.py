@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nbquant._dtypes import INT8, INT32, UINT8
+from nbquant._base.dtypes import INT8, INT32, UINT8
 from nbquant._lanes import Buffer, Lanes, Static, iota, static, where
 
 Number = TypeVar("Number", int, Lanes)

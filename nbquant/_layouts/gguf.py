@@ -12,8 +12,8 @@ from nbquant._arithmetic.codebooks import CodebookCodes
 from nbquant._arithmetic.rounding import ROUNDINGS
 from nbquant._arithmetic.statistics import LargestMagnitude, to_float
 from nbquant._arithmetic.step import Site, Step, Total
-from nbquant._dtypes import FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, UINT32
-from nbquant._formats import Codebook
+from nbquant._base.dtypes import FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, UINT32
+from nbquant._base.formats import Codebook
 from nbquant._lanes import Buffer, Lanes, Table, clamp, constant, isfinite, maximum, static, where
 from nbquant._lanes.halves import round_to
 from nbquant._layouts.bits import load_bits, store_bits

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbquant._arithmetic.statistics import Extremes
 from nbquant._arithmetic.step import Step
-from nbquant._dtypes import FLOAT32, INT64
+from nbquant._base.dtypes import FLOAT32, INT64
 from nbquant._lanes import Buffer, Lanes, Static, constant, static
 from nbquant._layouts.bits import Number, RowStep, load_bits, packed_bytes, row_of, store_bits
 

@@ -1,7 +1,7 @@
 """The row-wise embedding tables of Caffe2 and PyTorch: a row's codes, then its scale and bias."""
 
 from nbquant._arithmetic.statistics import to_float
-from nbquant._dtypes import FLOAT16, FLOAT32, INT32
+from nbquant._base.dtypes import FLOAT16, FLOAT32, INT32
 from nbquant._lanes import Lanes, clamp, fma, isfinite, rint, static, where
 from nbquant._lanes.halves import round_to
 from nbquant._layouts.layout import Choice, Layout

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import nbquant as nq
-from nbquant import _checks
-from nbquant._printable import one_line_errors
+from nbquant._base import checks
+from nbquant._base.printable import one_line_errors
 from nbquant.checkpoint import _output, _plan, _storage
 from nbquant.checkpoint._files import CONFIG_LIMITS, check_readable, read_json
 from nbquant.checkpoint._modules import MODELS_THAT_LOAD_PACKED, fused_name, ignore_list, module_of
@@ -63,7 +63,7 @@ def compress(
     """
     name, options = str(scheme).lower(), Options(group_size, asymmetric, clip_search)
     _plan.check_choices(name, options)
-    force, patterns = _checks.flag("force", force), _patterns(ignore)
+    force, patterns = checks.flag("force", force), _patterns(ignore)
     if not (progress is None or callable(progress)):
         raise TypeError(f"progress must be a function or None, not {progress!r}")
     if isinstance(shard_size, bool) or not (isinstance(shard_size, int) and shard_size > 0):

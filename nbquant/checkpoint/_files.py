@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from nbquant._limits import LARGEST_HEADER, JsonLimits, open_regular
+from nbquant._base.limits import LARGEST_HEADER, JsonLimits, open_regular
 from nbquant.checkpoint._numpy_files import read_npy, read_npz
 from nbquant.checkpoint._tensor import Tensor, check_name, check_shape
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._archive import write_tensors
+from nbquant._saving.archive import write_tensors
 from nbquant.checkpoint._files import json_encoding
 from nbquant.checkpoint._source import CONFIG, INDEX, WEIGHTS
 

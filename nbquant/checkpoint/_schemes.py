@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import nbquant as nq
-from nbquant import _checks
+from nbquant._base import checks
 from nbquant.checkpoint._tensor import Tensor
 
 GroupSize: TypeAlias = int | Literal["channel"] | None
@@ -27,8 +27,8 @@ class Options:
     clip_search: bool = False
 
     def __post_init__(self) -> None:
-        _checks.flag("asymmetric", self.asymmetric)
-        _checks.flag("clip_search", self.clip_search)
+        checks.flag("asymmetric", self.asymmetric)
+        checks.flag("clip_search", self.clip_search)
         size = self.group_size
         is_count = isinstance(size, numbers.Integral) and not isinstance(size, bool) and size > 0
         if not (is_count or size in (None, "channel")):

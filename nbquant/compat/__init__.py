@@ -1,5 +1,5 @@
 """Other libraries' operators, with their arguments and bits."""
 
-from nbquant import _submodules
+from nbquant._base import submodules
 
-__getattr__ = _submodules.on_demand(__name__, "caffe2", "deepspeed", "onnx", "pytorch")
+__getattr__ = submodules.on_demand(__name__, "caffe2", "deepspeed", "onnx", "pytorch")

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from nbquant import _checks
 from nbquant._arithmetic.codes import IntCodes
 from nbquant._arithmetic.rounding import noise_key, uniform_noise
 from nbquant._arithmetic.statistics import Extremes, LargestMagnitude, to_float
 from nbquant._arithmetic.step import Site, Step
-from nbquant._arrays import Source
-from nbquant._blocks import Granularity, grid_of
-from nbquant._device import Job
-from nbquant._dtypes import FLOAT64
-from nbquant._eager import eager
-from nbquant._formats import Int
+from nbquant._backend.device import Job
+from nbquant._base import checks
+from nbquant._base.blocks import Granularity, grid_of
+from nbquant._base.dtypes import FLOAT64
+from nbquant._base.eager import eager
+from nbquant._base.formats import Int
+from nbquant._interop.arrays import Source
 from nbquant._lanes import Lanes, isnan, static, where
 
 __all__ = ["ds_quantize"]
@@ -36,11 +36,11 @@ def ds_quantize(
     Returns `x`. A group's range comes from its finite values; infinities saturate and NaN stays.
     """
     source = Source("x", x, keep_order=False)
-    groups, size = _checks.integer("groups", groups, 1), source.array.size
+    groups, size = checks.integer("groups", groups, 1), source.array.size
     if size % groups:
         raise ValueError(f"groups must divide the {size} elements of x, not be {groups}")
-    asymmetric = _checks.flag("asymmetric", asymmetric)
-    stochastic = _checks.flag("stochastic", stochastic)
+    asymmetric = checks.flag("asymmetric", asymmetric)
+    stochastic = checks.flag("stochastic", stochastic)
     format, key = Int(bits, signed=not asymmetric), noise_key(seed)
     if stochastic and seed is None:
         source.device.check_can_draw_seed()

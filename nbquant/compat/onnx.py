@@ -12,10 +12,8 @@ from typing import Any, NamedTuple, Self
 import ml_dtypes
 import numpy as np
 
-from nbquant import _checks
-from nbquant._apply import dequantize, quantize
-from nbquant._choose import minmax
-from nbquant._dtypes import (
+from nbquant._base import checks
+from nbquant._base.dtypes import (
     BFLOAT16,
     COMPUTE_DTYPE,
     FLOAT16,
@@ -27,11 +25,13 @@ from nbquant._dtypes import (
     INTEGERS,
     UINT8,
 )
-from nbquant._eager import eager
-from nbquant._formats import Float, as_format
-from nbquant._frameworks import is_instance, library_of
-from nbquant._qparams import QParams, Quantized
-from nbquant._scale_checks import host_numbers
+from nbquant._base.eager import eager
+from nbquant._base.formats import Float, as_format
+from nbquant._interop.frameworks import is_instance, library_of
+from nbquant._ops.apply import dequantize, quantize
+from nbquant._ops.choose import minmax
+from nbquant._values.qparams import QParams, Quantized
+from nbquant._values.scale_checks import host_numbers
 from nbquant.cpu._device import HOST
 from nbquant.nn import QConv2d
 from nbquant.nn._layers import matmul, matmul_shape
@@ -85,7 +85,7 @@ def quantize_linear(
     precision = _real_type("precision", precision, scale)
     format = as_format(dtype)
     if not isinstance(saturate, bool | np.bool_):
-        saturate = _checks.integer("saturate", saturate, 0, 1)
+        saturate = checks.integer("saturate", saturate, 0, 1)
     saturates = bool(saturate) or not (isinstance(format, Float) and format.has_nan)
     scale = _scales("y_scale", scale)
     _check_survives_rounding("y_scale", scale, precision)
@@ -207,7 +207,7 @@ def _type(name: str, value: Any, allowed: dict[np.dtype, int]) -> np.dtype | Non
         return None
     if isinstance(value, numbers.Integral):
         value = next((dtype for dtype, number in allowed.items() if number == value), value)
-    return _checks.dtype(name, value, allowed)
+    return checks.dtype(name, value, allowed)
 
 
 def _real_type(name: str, value: Any, scale: np.ndarray) -> np.dtype:
@@ -224,7 +224,7 @@ def _code_dtype(
     dtype = INT64 if zero_point is None else host_array(name, zero_point)[1].dtype
     if dtype == INT64:
         return UINT8 if expected is None else expected
-    return _checks.dtype(f"{name}'s dtype", dtype, allowed if expected is None else (expected,))
+    return checks.dtype(f"{name}'s dtype", dtype, allowed if expected is None else (expected,))
 
 
 def _scales(name: str, value: Any) -> np.ndarray:
@@ -266,7 +266,7 @@ def _unit_qparams(
 ) -> QParams:
     """Qparams whose scales are all 1. ONNX tells the granularity from the shape of `scale`."""
     shape, zero = scale.shape, _zeros(f"{tensor}_zero_point", zero_point)
-    block = _checks.integer("block_size", block_size, 0) or None
+    block = checks.integer("block_size", block_size, 0) or None
     zero = zero.reshape(()) if zero.size == 1 else zero
     if block is None and scale.size == 1:
         shape, axis = zero.shape, axis if zero.ndim else None
@@ -416,7 +416,7 @@ def _ints(name: str, values: Sequence[int] | None, count: int, least: int) -> tu
         return (least,) * count
     if np.shape(values) != (count,):
         raise ValueError(f"{name} must have {count} integers, not {values!r}")
-    return tuple(_checks.integer(name, value, least) for value in values)
+    return tuple(checks.integer(name, value, least) for value in values)
 
 
 def _padding(
@@ -428,7 +428,7 @@ def _padding(
 ) -> tuple[tuple[int, int], ...]:
     """Before and after, for each axis."""
     mode = auto_pad.decode() if isinstance(auto_pad, bytes) else auto_pad
-    _checks.choice("auto_pad", mode, ("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"))
+    checks.choice("auto_pad", mode, ("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"))
     ends = _ints("pads", pads, 2 * len(sizes), 0)
     if mode != "NOTSET" and any(ends):
         raise ValueError(f"pads must not be given with auto_pad={mode!r}, but are {pads}")

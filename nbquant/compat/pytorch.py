@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from nbquant import _checks
-from nbquant._apply import _run, fake_quantize_backward, quantize
 from nbquant._arithmetic.codes import IntCodes
 from nbquant._arithmetic.elementwise import RuleStep
 from nbquant._arithmetic.step import Site
-from nbquant._arrays import Source
-from nbquant._device import Device
-from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
-from nbquant._eager import eager
-from nbquant._formats import Int, int8, int32, uint2, uint4, uint8
+from nbquant._backend.device import Device
+from nbquant._base import checks
+from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
+from nbquant._base.eager import eager
+from nbquant._base.formats import Int, int8, int32, uint2, uint4, uint8
+from nbquant._interop.arrays import Source
 from nbquant._lanes import Lanes, fma, isnan, static, where
-from nbquant._qparams import QParams, Quantized
-from nbquant._scale_checks import host_numbers
+from nbquant._ops.apply import _run, fake_quantize_backward, quantize
+from nbquant._values.qparams import QParams, Quantized
+from nbquant._values.scale_checks import host_numbers
 
 __all__ = [
     "fake_quantize_per_channel_affine",
@@ -54,7 +54,7 @@ def quantize_per_channel(
     input: Any, scales: Any, zero_points: Any, axis: int, dtype: Any
 ) -> Quantized:
     """Like `quantize_per_tensor`, with a scale and an integer or float zero point per channel."""
-    axis = _checks.integer("axis", axis)
+    axis = checks.integer("axis", axis)
     qp = QParams(_format(dtype), scales, zero_points, axis=axis, arithmetic="reciprocal_add")
     return Quantized(quantize(input, qp), qp)
 
@@ -76,7 +76,7 @@ def fake_quantize_per_channel_affine(
     input: Any, scale: Any, zero_point: Any, axis: int, quant_min: int, quant_max: int
 ) -> Any:
     """Like `fake_quantize_per_tensor_affine`. The zero points may be integers or floats."""
-    source, axis = Source("input", input), _checks.integer("axis", axis)
+    source, axis = Source("input", input), checks.integer("axis", axis)
     format = _between(quant_min, quant_max)
     qp = QParams(format, scale, zero_point, axis=axis, arithmetic="reciprocal")
     return _fake_quantize(source, qp, source.compute_dtype, per_channel=True)
@@ -152,16 +152,16 @@ def _copy(source: Source, array: Any) -> Any:
 
 def _format(dtype: Any) -> Int:
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
-    return _FORMATS[_checks.choice("dtype", name.lower().removeprefix("torch."), _FORMATS)]
+    return _FORMATS[checks.choice("dtype", name.lower().removeprefix("torch."), _FORMATS)]
 
 
 def _between(quant_min: Any, quant_max: Any) -> Int:
-    lowest = _checks.integer("quant_min", quant_min)
-    return Int.between(lowest, _checks.integer("quant_max", quant_max, lowest + 1))
+    lowest = checks.integer("quant_min", quant_min)
+    return Int.between(lowest, checks.integer("quant_max", quant_max, lowest + 1))
 
 
 def _unsigned(num_bits: Any, scale: Any, zero_point: Any) -> QParams:
-    format = Int(_checks.integer("num_bits", num_bits, 1, 32), signed=False)
+    format = Int(checks.integer("num_bits", num_bits, 1, 32), signed=False)
     return _per_tensor(format, scale, zero_point)
 
 
@@ -186,5 +186,5 @@ def _one_number(name: str, value: Any) -> tuple[Device, np.ndarray]:
 
 
 def _is_delayed(quant_delay: Any, iter: Any) -> bool:
-    delay = _checks.integer("quant_delay", quant_delay, 0)
-    return delay > 0 and _checks.integer("iter", iter, 0) <= delay
+    delay = checks.integer("quant_delay", quant_delay, 0)
+    return delay > 0 and checks.integer("iter", iter, 0) <= delay

@@ -6,7 +6,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from nbquant._dtypes import INT8
+from nbquant._base.dtypes import INT8
 from nbquant._lanes import Emitter
 from nbquant._lanes.intrinsics import I32, VOID
 from nbquant.cpu._capabilities import DotProduct, FloatMode, Intrinsic, Target

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._device import Bags
-from nbquant._dtypes import FLOAT32, INT64
+from nbquant._backend.device import Bags
+from nbquant._base.dtypes import FLOAT32, INT64
 from nbquant._lanes import Buffer, Lanes, Static, clamp, constant, maximum, minimum, static
 from nbquant._lanes.control import Variable, loop, when
 from nbquant._layouts.bags import bag_span, table_row

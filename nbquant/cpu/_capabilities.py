@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from nbquant._dtypes import INT16
+from nbquant._base.dtypes import INT16
 from nbquant._lanes import Emitter
 
 

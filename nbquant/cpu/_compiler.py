@@ -20,7 +20,7 @@ from numba import njit, types
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
-from nbquant._compiling import compile_once
+from nbquant._backend.compiling import compile_once
 from nbquant._lanes import Static, StaticType, current_emitter, element_type, traced
 from nbquant._lanes.emitter import emitting
 from nbquant._lanes.tracing import from_numba, make_array

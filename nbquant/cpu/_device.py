@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from nbquant._arithmetic.step import Step, Tally, Total
-from nbquant._blocks import Grid, Shape
-from nbquant._device import Device, Job
-from nbquant._dtypes import FLOAT64
+from nbquant._backend.device import Device, Job
+from nbquant._base.blocks import Grid, Shape
+from nbquant._base.dtypes import FLOAT64
 from nbquant.cpu._bags import embedding_bag
 from nbquant.cpu._caches import aligned_empty, stores_for
 from nbquant.cpu._compiler import Stage, bind

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step
-from nbquant._dtypes import FLOAT32, INT64, UINT64
+from nbquant._base.dtypes import FLOAT32, INT64, UINT64
 from nbquant._lanes import Buffer, Lanes, constant, iota, minimum, scratch, where
 from nbquant._lanes.control import Variable, either, loop, loop_while, pieces
 from nbquant._layouts.bits import row_of

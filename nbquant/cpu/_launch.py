@@ -16,7 +16,7 @@ from numba import njit, prange, types
 from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
-from nbquant._compiling import compile_once
+from nbquant._backend.compiling import compile_once
 from nbquant.cpu._compiler import SLOT_WORDS, WORD, Stage
 from nbquant.cpu._contention import Contention
 from nbquant.cpu._emitter import ieee_mode

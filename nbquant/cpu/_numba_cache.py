@@ -15,7 +15,7 @@ from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
-from nbquant import _disk_cache
+from nbquant._backend import disk_cache
 from nbquant.cpu._target import TARGET
 
 #: The names in `numba.config` that change the machine code. The others choose messages, dumps,
@@ -55,7 +55,7 @@ class DiskCache(NullCache):
     def __init__(self, name: str, ingredients: tuple[Any, ...]) -> None:
         machine = cpu_target.target_context.codegen().magic_tuple()
         self._key = f"{name} {_settings()} {TARGET.features} {machine}"
-        self._is_covered = _disk_cache.covers(ingredients)
+        self._is_covered = disk_cache.covers(ingredients)
         self._is_settled = False
         identity = self._key.encode() if self._is_covered else uuid.uuid4().bytes
         #: A name for the function. Numba's own can clash between code from different processes.
@@ -73,7 +73,7 @@ class DiskCache(NullCache):
             )
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
-        payload = _disk_cache.read(self._key) if self._is_covered else None
+        payload = disk_cache.read(self._key) if self._is_covered else None
         if payload is None:
             return None
         self._is_settled = True
@@ -86,7 +86,7 @@ class DiskCache(NullCache):
         # Numba reads the environment again as it starts to compile, and links in helpers that it
         # compiled earlier. So once the settings have changed, no key describes the result.
         if self._is_covered and {_settings()} == _SETTINGS_SEEN:
-            _disk_cache.write(self._key, serialize.dumps(result._reduce()))
+            disk_cache.write(self._key, serialize.dumps(result._reduce()))
 
 
 def _settings() -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from nbquant._arithmetic.step import Step, Tally, Total
-from nbquant._dtypes import INT32
+from nbquant._base.dtypes import INT32
 from nbquant._lanes import Buffer, Lanes, concatenate, constant, iota, scratch, where
 from nbquant._lanes.control import Variable
 from nbquant.cpu._target import WIDTH

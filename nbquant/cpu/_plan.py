@@ -5,8 +5,8 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from nbquant._blocks import Axis, Grid, grid_of, last_index
-from nbquant._dtypes import UINT32, UINT64
+from nbquant._base.blocks import Axis, Grid, grid_of, last_index
+from nbquant._base.dtypes import UINT32, UINT64
 from nbquant.cpu._compiler import Flat, Stage
 from nbquant.cpu._target import WIDTH
 

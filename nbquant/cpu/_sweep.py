@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Tally
-from nbquant._blocks import Axis
-from nbquant._device import Job
-from nbquant._dtypes import BOOL, INT32, INT64, UINT64
+from nbquant._backend.device import Job
+from nbquant._base.blocks import Axis
+from nbquant._base.dtypes import BOOL, INT32, INT64, UINT64
 from nbquant._lanes import (
     Buffer,
     Lanes,

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from nbquant._dtypes import INT8, INT16, UINT8
+from nbquant._base.dtypes import INT8, INT16, UINT8
 from nbquant._lanes import Emitter
 from nbquant._lanes.intrinsics import I1, I32, VOID
 from nbquant.cpu._capabilities import DotProduct, FloatMode, Intrinsic, Target

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant._blocks import Shape
+from nbquant._base.blocks import Shape
 
 
 @dataclass(slots=True, eq=False)

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from nbquant._arithmetic.step import Site
-from nbquant._device import Bags
-from nbquant._dtypes import FLOAT32, INT64, UINT64
+from nbquant._backend.device import Bags
+from nbquant._base.dtypes import FLOAT32, INT64, UINT64
 from nbquant._lanes import Buffer, Lanes, constant, iota, where
 from nbquant._lanes.control import Variable, either, loop, when
 from nbquant._layouts.bags import bag_span, table_row

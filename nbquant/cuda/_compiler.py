@@ -15,9 +15,9 @@ from numba.core import config
 from numba.cuda.cudadrv import nvrtc
 from numba.extending import intrinsic
 
-from nbquant import _disk_cache
-from nbquant._compiling import undisturbed
-from nbquant._dtypes import INT64
+from nbquant._backend import disk_cache
+from nbquant._backend.compiling import undisturbed
+from nbquant._base.dtypes import INT64
 from nbquant._lanes import Lanes
 from nbquant._lanes.emitter import emitting
 from nbquant.cuda._operands import count_words, rebuild
@@ -127,14 +127,14 @@ def assemble(ptx: str, architecture: Architecture) -> tuple[bytes, str]:
 
 def cached(name: str, program: Program, build: Callable[[], bytes]) -> bytes:
     """What `build` makes of `program`, from the disk cache if it is there."""
-    if not _disk_cache.covers(program):
+    if not disk_cache.covers(program):
         return build()
     kernel = f"{program.kernel.__module__}.{program.kernel.__qualname__}"
     key = f"{name} {kernel} {program[1:]} {_toolchain()} {_settings()}"
-    code = _disk_cache.read(key)
+    code = disk_cache.read(key)
     if code is None:
         code = build()
-        _disk_cache.write(key, code)
+        disk_cache.write(key, code)
     return code
 
 

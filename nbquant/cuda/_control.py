@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from nbquant._dtypes import INT64
+from nbquant._base.dtypes import INT64
 from nbquant._lanes import Lanes, constant, minimum
 from nbquant._lanes.control import Variable, loop, when
 from nbquant.cuda._target import THREADS, cta_count, cta_index, thread_index

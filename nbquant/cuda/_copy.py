@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from nbquant._dtypes import INT64
+from nbquant._base.dtypes import INT64
 from nbquant._lanes import Buffer, Lanes, constant
 from nbquant.cuda._array import DeviceArray
 from nbquant.cuda._control import each_thread

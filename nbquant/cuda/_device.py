@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, Tally, Total
-from nbquant._blocks import Granularity, Grid, Shape, grid_of
-from nbquant._device import Array, Bags, Device, Job, not_capturable
-from nbquant._dtypes import INT64, unsigned
+from nbquant._backend.device import Array, Bags, Device, Job, not_capturable
+from nbquant._base.blocks import Granularity, Grid, Shape, grid_of
+from nbquant._base.dtypes import INT64, unsigned
 from nbquant._lanes import Lanes, constant, static
 from nbquant._layouts.bits import RowStep
 from nbquant._layouts.layout import Layout

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nbquant._dtypes import INT32, unsigned
+from nbquant._base.dtypes import INT32, unsigned
 from nbquant._lanes import Lanes
 from nbquant.cuda._target import multiply_high
 

@@ -12,8 +12,8 @@ from typing import Any, SupportsInt
 import numpy as np
 from cuda.bindings import driver
 
-from nbquant._device import not_capturable
-from nbquant._dtypes import INT64, UINT32
+from nbquant._backend.device import not_capturable
+from nbquant._base.dtypes import INT64, UINT32
 from nbquant.cuda import _graph
 from nbquant.cuda._compiler import ENTRY, Kernel, Program, machine_code
 from nbquant.cuda._graph import Graph

@@ -3,9 +3,9 @@
 import functools
 
 from nbquant._arithmetic.step import Step, Tally
-from nbquant._blocks import Grid, grid_of
-from nbquant._device import Job
-from nbquant._dtypes import INT64
+from nbquant._backend.device import Job
+from nbquant._base.blocks import Grid, grid_of
+from nbquant._base.dtypes import INT64
 from nbquant._layouts.bits import RowStep
 from nbquant._layouts.layout import Layout
 from nbquant.cuda import _codec, _copy, _sweep

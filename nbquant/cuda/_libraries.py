@@ -13,10 +13,10 @@ from numba.cuda.cudadrv import devices
 from numba.cuda.cudadrv.devicearray import DeviceNDArray
 from numba.cuda.cudadrv.driver import MemoryPointer
 
-from nbquant import _dlpack
-from nbquant._blocks import Shape
-from nbquant._dtypes import UINT8, unsigned
-from nbquant._frameworks import export_through, from_dlpack_of, is_instance, is_small_float
+from nbquant._backend import dlpack
+from nbquant._base.blocks import Shape
+from nbquant._base.dtypes import UINT8, unsigned
+from nbquant._interop.frameworks import export_through, from_dlpack_of, is_instance, is_small_float
 from nbquant.cuda import _driver
 from nbquant.cuda._array import DeviceArray, Memory
 from nbquant.cuda._device import CudaDevice
@@ -58,7 +58,7 @@ class Torch(CudaDevice):
         super().__init__(ordinal)
         torch = self._torch = sys.modules["torch"]
         self._place = torch.device("cuda", ordinal)
-        dtypes = [*map(np.dtype, "?bBhHiIqQefdFD"), *_dlpack.TYPE_CODES]
+        dtypes = [*map(np.dtype, "?bBhHiIqQefdFD"), *dlpack.TYPE_CODES]
         self._dtypes = {getattr(torch, d.name): d for d in dtypes if hasattr(torch, d.name)}
         self._own_dtypes = {dtype: own for own, dtype in self._dtypes.items()}
         # The public way to the stream takes longer than a launch.
@@ -202,13 +202,13 @@ class Foreign(Numba):
 
 
 def _view_by_dlpack(value: Any) -> DeviceArray:
-    capsule = _dlpack.request(value, stream=LEGACY_STREAM)
-    tensor, from_dlpack = _dlpack.tensor_in(capsule), from_dlpack_of(value)
+    capsule = dlpack.request(value, stream=LEGACY_STREAM)
+    tensor, from_dlpack = dlpack.tensor_in(capsule), from_dlpack_of(value)
     home = Foreign(tensor.device_id, from_dlpack) if from_dlpack else Numba(tensor.device_id)
     dtype, axes = tensor.dtype, range(tensor.ndim)
     shape = tuple(tensor.shape[i] for i in axes)
     strides = tuple(tensor.strides[i] * dtype.itemsize for i in axes) if tensor.strides else None
-    memory = Memory(capsule, home, not _dlpack.is_read_only(capsule), borrowed=True)
+    memory = Memory(capsule, home, not dlpack.is_read_only(capsule), borrowed=True)
     return DeviceArray(memory, (tensor.data or 0) + tensor.byte_offset, shape, dtype, strides)
 
 
@@ -219,7 +219,7 @@ class _Producer:
         self._gpu, self._array = gpu, array
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _dlpack.CUDA_TYPES[0], self._gpu.ordinal
+        return dlpack.CUDA_TYPES[0], self._gpu.ordinal
 
     def __dlpack__(self, stream: int | None = None, max_version: Any = None, **_: Any) -> Any:
         if stream not in (None, -1, LEGACY_STREAM):
@@ -233,8 +233,8 @@ class _Producer:
             "typestr": unsigned(array.dtype).str,
         }
         holder = types.SimpleNamespace(__array_interface__=interface, array=array)
-        offered = _dlpack.as_producer(np.asarray(holder).view(array.dtype))
+        offered = dlpack.as_producer(np.asarray(holder).view(array.dtype))
         capsule = offered.__dlpack__(max_version=max_version)
-        tensor = _dlpack.tensor_in(capsule)
+        tensor = dlpack.tensor_in(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         return capsule

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._dtypes import COMPUTE_DTYPE, signed, unsigned
+from nbquant._base.dtypes import COMPUTE_DTYPE, signed, unsigned
 from nbquant._lanes import Buffer, Lanes
 from nbquant.cuda._array import DeviceArray, Memory
 from nbquant.cuda._target import global_memory

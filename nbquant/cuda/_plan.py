@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nbquant import _blocks
-from nbquant._blocks import Grid
-from nbquant._dtypes import INT32, INT64
+from nbquant._base import blocks
+from nbquant._base.blocks import Grid
+from nbquant._base.dtypes import INT32, INT64
 from nbquant._lanes import Static, static
 from nbquant.cuda._divisor import Divisor
 from nbquant.cuda._emitter import VECTOR_BYTES
@@ -130,7 +130,7 @@ WHOLE = Cuts(1)
 def index_dtype(grid: Grid) -> np.dtype:
     """32-bit indices take half the registers. Those of idle threads go beyond the grid's size."""
     padded = math.prod(-(-axis.length // axis.block) * axis.block for axis in grid.axes)
-    return INT32 if max(padded, _blocks.last_index(grid.axes)) < 1 << 29 else INT64
+    return INT32 if max(padded, blocks.last_index(grid.axes)) < 1 << 29 else INT64
 
 
 def plan(grid: Grid, arrays: Arrays, cuts: Cuts = WHOLE, deepest: int = _DEEPEST) -> Plan:
@@ -206,7 +206,7 @@ def windows_for(grid: Grid, arrays: Arrays) -> tuple[int, int]:
     return 1, 0
 
 
-def _in_whole_vectors(row: _blocks.Axis, width: int) -> bool:
+def _in_whole_vectors(row: blocks.Axis, width: int) -> bool:
     return row.length % width == 0 and (row.block == 1 or row.block % width == 0)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbquant._arithmetic.step import Site, Step, Tally
-from nbquant._device import Job
-from nbquant._dtypes import COMPUTE_DTYPE, INT64, UINT32, UINT64
+from nbquant._backend.device import Job
+from nbquant._base.dtypes import COMPUTE_DTYPE, INT64, UINT32, UINT64
 from nbquant._lanes import Buffer, Lanes, concatenate, constant, iota
 from nbquant._lanes.control import Variable, loop, when
 from nbquant.cuda._compiler import thrifty

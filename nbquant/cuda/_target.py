@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from nbquant._dtypes import INT32, UINT8, UINT32, UINT64, unsigned
+from nbquant._base.dtypes import INT32, UINT8, UINT32, UINT64, unsigned
 from nbquant._lanes import Buffer, Lanes, current_emitter
 from nbquant._lanes.intrinsics import I32
 from nbquant._lanes.values import llvm_type

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from nbquant._arithmetic.step import Step
-from nbquant._dtypes import INT32, UINT8, UINT64
+from nbquant._base.dtypes import INT32, UINT8, UINT64
 from nbquant._lanes import Buffer, Lanes, constant, iota, maximum, minimum, where
 from nbquant._lanes.control import Variable, loop, when
 from nbquant.cuda._divisor import unravel

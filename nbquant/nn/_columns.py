@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._dtypes import INT64
+from nbquant._base.dtypes import INT64
 from nbquant._lanes import Buffer, Lanes, Static, clamp, concatenate, constant, static, traced
 from nbquant.cpu._compiler import bind
 from nbquant.cpu._launch import launch

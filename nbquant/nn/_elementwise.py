@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, as_operand, from_operand
-from nbquant._arrays import Source
-from nbquant._device import Job
-from nbquant._dtypes import FLOAT32, INT32, INTEGERS
-from nbquant._eager import eager
+from nbquant._backend.device import Job
+from nbquant._base.dtypes import FLOAT32, INT32, INTEGERS
+from nbquant._base.eager import eager
+from nbquant._interop.arrays import Source
 from nbquant._lanes import Lanes, maximum, static
-from nbquant._qparams import QParams, Quantized
+from nbquant._values.qparams import QParams, Quantized
 from nbquant.nn import _operands
 from nbquant.nn._output import code_limits, nearest_code
 from nbquant.nn._product import Goal

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nbquant import _checks
-from nbquant._dtypes import COMPUTE_DTYPE
-from nbquant._eager import eager
+from nbquant._base import checks
+from nbquant._base.dtypes import COMPUTE_DTYPE
+from nbquant._base.eager import eager
 from nbquant.nn import _images, _operands, _planes, _winograd
 from nbquant.nn._columns import fold, unfold
 from nbquant.nn._gemm import Panels
@@ -37,7 +37,7 @@ def conv2d(
     for many channels on large images, where it is usually faster.
     """
     layer = _Convolution(x, w, stride, padding, dilation, groups, layout)
-    if _checks.choice("algorithm", algorithm, ("auto", "direct", "winograd")) == "auto":
+    if checks.choice("algorithm", algorithm, ("auto", "direct", "winograd")) == "auto":
         algorithm = "winograd" if layer.suits_winograd() else "direct"
     outputs = len(layer.w)
     bias = np.zeros(outputs) if bias is None else _operands.bias(bias, outputs, COMPUTE_DTYPE)

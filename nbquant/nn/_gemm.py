@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant._blocks import Shape
-from nbquant._dtypes import INT8, INT32
+from nbquant._base.blocks import Shape
+from nbquant._base.dtypes import INT8, INT32
 from nbquant._lanes import Buffer, Lanes, scratch, traced
 from nbquant.cpu._caches import aligned_empty
 from nbquant.cpu._compiler import Flat, bind, never_inline, subroutine

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from nbquant import _checks
-from nbquant._eager import eager
-from nbquant._qparams import QParams, Quantized
+from nbquant._base import checks
+from nbquant._base.eager import eager
+from nbquant._values.qparams import QParams, Quantized
 from nbquant.nn._operands import host_array
 from nbquant.nn._transpose import transpose
 from nbquant.nn._window import Window
@@ -39,7 +39,7 @@ def _converted(x: Any, old: str, new: str) -> Any:
         order = [old.index(letter) for letter in new]
         return Quantized(_converted(x[0], old, new), _reordered(x[1], order))
     if isinstance(x, Quantized):
-        _checks.instance("x.qparams", x.qparams, QParams)
+        checks.instance("x.qparams", x.qparams, QParams)
     device, array = host_array("x", x)
     if array.dtype.kind in "OUS" or array.dtype.itemsize > 8:
         raise TypeError(f"x must be an array of numbers of up to 8 bytes, not {array.dtype}")
@@ -65,7 +65,7 @@ def _reordered(qparams: QParams, order: list[int]) -> QParams:
 
 
 def checked_layout(layout: Any) -> str:
-    return _checks.choice("layout", layout, ("NCHW", "NHWC"))
+    return checks.choice("layout", layout, ("NCHW", "NHWC"))
 
 
 def as_images(name: str, array: np.ndarray, layout: str, channels: int | None = None) -> np.ndarray:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._eager import eager
-from nbquant._qparams import QParams, Quantized
+from nbquant._base.eager import eager
+from nbquant._values.qparams import QParams, Quantized
 from nbquant.nn import _images, _operands
 from nbquant.nn._operands import Activation, Weight
 from nbquant.nn._product import BARE_SUMS, Goal, Product

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant import _checks
-from nbquant._apply import check_codes
-from nbquant._arrays import take, take_typed
-from nbquant._device import Device
-from nbquant._dtypes import INT64, INTEGERS
-from nbquant._formats import Int
-from nbquant._qparams import QParams, Quantized
+from nbquant._backend.device import Device
+from nbquant._base import checks
+from nbquant._base.dtypes import INT64, INTEGERS
+from nbquant._base.formats import Int
+from nbquant._interop.arrays import take, take_typed
+from nbquant._ops.apply import check_codes
+from nbquant._values.qparams import QParams, Quantized
 from nbquant.cpu._device import HOST
 
 
@@ -123,7 +123,7 @@ def _quantized(name: str, value: Any) -> tuple[Device, np.ndarray, QParams]:
 
 
 def _byte_format(name: str, qparams: Any) -> Int:
-    format = _checks.instance(name, qparams, QParams).format
+    format = checks.instance(name, qparams, QParams).format
     if not isinstance(format, Int) or format.bits > 8:
         raise TypeError(f"{name} must have an integer format of at most 8 bits, not {format}")
     return format

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbquant._arithmetic.step import as_operand, from_operand
-from nbquant._dtypes import FLOAT32, FLOAT64, INT32, INT64
+from nbquant._base.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from nbquant._lanes import Lanes, Static, clamp, constant, maximum, static, where
 from nbquant.nn._operands import Affine
 

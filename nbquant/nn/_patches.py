@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbquant._dtypes import INT64
+from nbquant._base.dtypes import INT64
 from nbquant._lanes import Buffer, Lanes, constant, traced
 from nbquant.cpu._compiler import helper, never_inline, subroutine
 from nbquant.cpu._target import WIDTH

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._dtypes import INT32
+from nbquant._base.dtypes import INT32
 from nbquant._lanes import Buffer, Lanes, Static, clamp, current_emitter, iota, static, traced
 from nbquant._lanes.values import llvm_type
 from nbquant.cpu._compiler import bind

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from nbquant import _checks
 from nbquant._arithmetic.step import as_operand, from_operand
-from nbquant._dtypes import FLOAT32, INT32, UINT8
-from nbquant._eager import eager
+from nbquant._base import checks
+from nbquant._base.dtypes import FLOAT32, INT32, UINT8
+from nbquant._base.eager import eager
 from nbquant._lanes import Buffer, Lanes, Static, constant, maximum, static, traced
-from nbquant._qparams import QParams, Quantized
+from nbquant._values.qparams import QParams, Quantized
 from nbquant.cpu._compiler import bind, helper
 from nbquant.cpu._launch import launch
 from nbquant.cpu._target import WIDTH
@@ -70,7 +70,7 @@ def qavg_pool2d(
             f"whose sum fits int32, not {taps}"
         )
     ratio = as_operand(min(own.scale / out.scale, float(np.finfo(FLOAT32).max)), FLOAT32)
-    if not _checks.flag("count_include_pad", count_include_pad):
+    if not checks.flag("count_include_pad", count_include_pad):
         _refuse_empty_windows(window, padding)
     least = taps if count_include_pad else 1
     params = (own.lift, own.zero + own.lift, least, ratio, *code_limits(out))

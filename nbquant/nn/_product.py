@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant import _checks
-from nbquant._dtypes import COMPUTE_DTYPE, FLOAT32, INT8, INT16, INT32, INT64, INTEGERS, UINT8
-from nbquant._qparams import Quantized
+from nbquant._base import checks
+from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, INT8, INT16, INT32, INT64, INTEGERS, UINT8
+from nbquant._values.qparams import Quantized
 from nbquant.nn import _operands
 from nbquant.nn._gemm import Panels
 from nbquant.nn._operands import Affine
@@ -39,7 +39,7 @@ class Goal(NamedTuple):
 
     @classmethod
     def checked(cls, out_qparams: Any, relu: Any) -> "Goal":
-        return cls(_operands.output_affine(out_qparams), _checks.flag("relu", relu))
+        return cls(_operands.output_affine(out_qparams), checks.flag("relu", relu))
 
     @property
     def dtype(self) -> np.dtype:
@@ -56,7 +56,7 @@ class Product:
         self, weight: _operands.Weight, bias: Any, requantization: Any, depthwise: bool = False
     ) -> None:
         codes, self._scale, zero = weight
-        self._requantization = _checks.choice("requantization", requantization, REQUANTIZATIONS)
+        self._requantization = checks.choice("requantization", requantization, REQUANTIZATIONS)
         self._bias = _checked_bias(bias, zero.size)
         centered = codes.astype(INT16, order="C").reshape(zero.size, codes.shape[-1])
         centered -= zero.astype(INT16)[:, None]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._dtypes import INT32, INT64
+from nbquant._base.dtypes import INT32, INT64
 from nbquant._lanes import Buffer, Lanes, constant, scratch, traced
 from nbquant.cpu._compiler import helper, never_inline, subroutine
 from nbquant.cpu._target import CACHE_LINE

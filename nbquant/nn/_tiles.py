@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbquant._dtypes import INT32
+from nbquant._base.dtypes import INT32
 from nbquant._lanes import Buffer, Lanes, Static, current_emitter, static
 from nbquant.cpu._capabilities import DotProduct
 from nbquant.cpu._target import TARGET

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._dtypes import unsigned
+from nbquant._base.dtypes import unsigned
 from nbquant._lanes import Buffer, Lanes, concatenate, constant, traced
 from nbquant.cpu._compiler import bind
 from nbquant.cpu._launch import launch, thread_limit

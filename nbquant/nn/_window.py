@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from nbquant import _checks
+from nbquant._base import checks
 from nbquant.cpu._compiler import helper
 
 Pair: TypeAlias = tuple[int, int]
@@ -125,7 +125,7 @@ def same_padding(size: int, extent: int, stride: int) -> Pair:
 
 
 def pair(name: str, value: Any, lowest: int = 1) -> Pair:
-    first, second = (_checks.integer(name, n, lowest, _LARGEST) for n in _both(name, value))
+    first, second = (checks.integer(name, n, lowest, _LARGEST) for n in _both(name, value))
     return first, second
 
 
@@ -139,7 +139,7 @@ def _both(name: str, value: Any) -> tuple[Any, Any]:
 
 def _padding(padding: Any) -> tuple[Pair, Pair] | None:
     if isinstance(padding, str):
-        return None if _checks.choice("padding", padding, _NAMED) == "same" else _padding(0)
+        return None if checks.choice("padding", padding, _NAMED) == "same" else _padding(0)
     rows, columns = (pair("padding", ends, 0) for ends in _both("padding", padding))
     return rows, columns
 
@@ -154,7 +154,7 @@ def checked_filters(name: str, shape: tuple[int, ...], groups: Any) -> int:
             f"{name} must have shape (out_channels, in_channels / groups, height, width), "
             f"none of them 0, not {shape}"
         )
-    groups = _checks.integer("groups", groups, 1)
+    groups = checks.integer("groups", groups, 1)
     if shape[0] % groups:
         raise ValueError(f"groups must divide the {shape[0]} output channels, not be {groups}")
     return int(groups)

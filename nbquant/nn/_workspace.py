@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 
-from nbquant._dtypes import UINT8
+from nbquant._base.dtypes import UINT8
 
 _LARGEST_KEPT = 5 << 20
 _KEPT = threading.local()

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbquant import _checks
 from nbquant._arithmetic.rounding import checked_seed
-from nbquant._arrays import take
-from nbquant._device import Device
-from nbquant._qparams import QParams
-from nbquant._tensor_checks import symbolic_tracing_error
+from nbquant._backend.device import Device
+from nbquant._base import checks
+from nbquant._interop.arrays import take
+from nbquant._interop.tensor_checks import symbolic_tracing_error
+from nbquant._values.qparams import QParams
 from nbquant.cpu._device import HOST
 from nbquant.torch import _ops
 
@@ -24,7 +24,7 @@ def fake_quantize(x: Tensor, qp: QParams, *, seed: int | None = None) -> Tensor:
     Without a `seed`, stochastic rounding draws one from torch's CPU generator.
     """
     check_input(x)
-    operands = operands_of(_checks.instance("qp", qp, QParams), x)
+    operands = operands_of(checks.instance("qp", qp, QParams), x)
     if x.requires_grad and torch.is_grad_enabled():
         return _ops.fake_quantize_with_mask(x, *operands, seed_tensor(qp.rounding, seed))[0]
     return _ops.fake_quantize(x, *operands, seed_tensor(qp.rounding, seed))
@@ -33,7 +33,7 @@ def fake_quantize(x: Tensor, qp: QParams, *, seed: int | None = None) -> Tensor:
 def check_input(x: Any) -> None:
     if isinstance(x, torch.fx.Proxy):
         raise symbolic_tracing_error("x")
-    if _checks.instance("x", x, Tensor).dtype not in _FLOATS:
+    if checks.instance("x", x, Tensor).dtype not in _FLOATS:
         raise TypeError(f"x must be a tensor of float16, bfloat16, float32, float64, not {x.dtype}")
 
 

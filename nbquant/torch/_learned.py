@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from nbquant import _checks
 from nbquant._arithmetic.scales import middle, zero_point_dtype
-from nbquant._choose import choose_qparams, minmax, qparams_of
-from nbquant._descriptions import settings_text
-from nbquant._device import not_capturable
-from nbquant._dtypes import E8M0, FLOAT32
-from nbquant._eager import eager
-from nbquant._qparams import QParams, Scales
-from nbquant._scheme import Scheme
+from nbquant._backend.device import not_capturable
+from nbquant._base import checks
+from nbquant._base.dtypes import E8M0, FLOAT32
+from nbquant._base.eager import eager
+from nbquant._ops.choose import choose_qparams, minmax, qparams_of
+from nbquant._values.descriptions import settings_text
+from nbquant._values.qparams import QParams, Scales
+from nbquant._values.scheme import Scheme
 from nbquant.torch import _ops
 from nbquant.torch._functional import (
     check_input,
@@ -41,9 +41,9 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
 
     def __init__(self, scheme: Scheme, *, grad_factor: float | None = None) -> None:
         super().__init__()
-        self._scheme = _checks.instance("scheme", scheme, Scheme)
+        self._scheme = checks.instance("scheme", scheme, Scheme)
         self.grad_factor = (
-            None if grad_factor is None else _checks.finite("grad_factor", grad_factor)
+            None if grad_factor is None else checks.finite("grad_factor", grad_factor)
         )
         self.scale = _unset_parameter()
         symmetric, two_level = scheme.mapping == "symmetric", scheme.tensor_scale is not False

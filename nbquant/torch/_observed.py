@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nbquant import _checks
-from nbquant._device import not_capturable
-from nbquant._observers import Observer
-from nbquant._qparams import QParams
+from nbquant._backend.device import not_capturable
+from nbquant._base import checks
+from nbquant._observers.observer import Observer
+from nbquant._values.qparams import QParams
 from nbquant.torch import _ops
 from nbquant.torch._functional import check_input, device_of, fake_quantize, operands_of
 
@@ -30,9 +30,9 @@ class FakeQuantize(nn.Module):
 
     def __init__(self, observer: Observer, quant_delay: int = 0) -> None:
         super().__init__()
-        self.observer = _checks.instance("observer", observer, Observer)
+        self.observer = checks.instance("observer", observer, Observer)
         self.observer_enabled = self.fake_quant_enabled = True
-        self._quant_delay = self._delay_left = _checks.integer("quant_delay", quant_delay, 0)
+        self._quant_delay = self._delay_left = checks.integer("quant_delay", quant_delay, 0)
         self._qparams: QParams | None = None
         self._chosen_from: object = None
 
@@ -65,14 +65,14 @@ class FakeQuantize(nn.Module):
         return self._quant_delay
 
     def enable_observer(self, enabled: bool = True) -> Self:
-        self.observer_enabled = _checks.flag("enabled", enabled)
+        self.observer_enabled = checks.flag("enabled", enabled)
         return self
 
     def disable_observer(self) -> Self:
         return self.enable_observer(False)
 
     def enable_fake_quant(self, enabled: bool = True) -> Self:
-        self.fake_quant_enabled = _checks.flag("enabled", enabled)
+        self.fake_quant_enabled = checks.flag("enabled", enabled)
         return self
 
     def disable_fake_quant(self) -> Self:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 import nbquant
-from nbquant._arrays import check_same_device, take, take_typed
-from nbquant._descriptions import settings_from
-from nbquant._dtypes import FLOAT32, INT32, INT64
-from nbquant._qparams import QParams, Scales
+from nbquant._base.dtypes import FLOAT32, INT32, INT64
+from nbquant._interop.arrays import check_same_device, take, take_typed
+from nbquant._values.descriptions import settings_from
+from nbquant._values.qparams import QParams, Scales
 from nbquant.torch._registration import operator, shapes_of
 
 

@@ -16,13 +16,14 @@ ENTRIES = """
 """
 CHECKS = """
 import numpy as np, nbquant as nq
-from nbquant import _bytes, _qparams
+from nbquant._ops import bytes
+from nbquant._values import qparams
 
 for name in "float8_e2m5", "float5", "signs", "ternary":
     assert repr(nq.Scheme(name).format) == name
 assert repr(nq.Scheme("e5m2").format) == "float8_e5m2"
 assert nq.Float(2, 5).dtype == np.uint8
-assert np.dtype("uint8") not in (*_qparams.SCALE_FORMATS, *_bytes._CODE_BITS)
+assert np.dtype("uint8") not in (*qparams.SCALE_FORMATS, *bytes._CODE_BITS)
 """
 
 

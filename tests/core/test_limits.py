@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbquant as nq
-from nbquant import _archive
-from nbquant._descriptions import settings_from, settings_text
-from nbquant._limits import JsonLimits
+from nbquant._base.limits import JsonLimits
+from nbquant._saving import archive
+from nbquant._values.descriptions import settings_from, settings_text
 from tests.capped import attempts_under_a_cap, write_sparse
 
 ZEROS = np.zeros(2**18, np.float32)
@@ -133,14 +133,14 @@ def test_the_densest_header_that_save_writes_is_within_the_limit(tmp_path):
     header = (tmp_path / "saved").read_bytes()[8:]
     values, _ = measured(json.loads(header))
     assert values > 64 * count
-    assert values * 100_000_000 / len(header) < _archive._LIMITS.values
+    assert values * 100_000_000 / len(header) < archive._LIMITS.values
 
 
 def test_save_refuses_what_load_would(tmp_path, monkeypatch):
     path, values = tmp_path / "saved", dict.fromkeys("abcdefgh", nq.NF4)
     nq.save(path, values)
     before = path.read_bytes()
-    monkeypatch.setattr(_archive, "_LIMITS", _archive._LIMITS._replace(values=100))
+    monkeypatch.setattr(archive, "_LIMITS", archive._LIMITS._replace(values=100))
     with pytest.raises(ValueError, match="limit of 100 values"):
         nq.load(path)
     with pytest.raises(ValueError, match="limit of 100 values"):

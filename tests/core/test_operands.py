@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import nbquant as nq
-from nbquant import _disk_cache, nn
+from nbquant import nn
 from nbquant._arithmetic.statistics import Extremes
+from nbquant._backend import disk_cache
 from tests import oracle
 from tests.nn.oracle import centered, random_quantized
 from tests.support import (
@@ -45,7 +46,7 @@ LIKE = {
 def with_the_kernels_of_the_first(check, cases):
     """Every kernel that is new to a process is looked for on the disk."""
     check(cases[0])
-    with mock.patch.object(_disk_cache, "read", wraps=_disk_cache.read) as read:
+    with mock.patch.object(disk_cache, "read", wraps=disk_cache.read) as read:
         for case in cases[1:]:
             check(case)
     read.assert_not_called()

@@ -15,7 +15,7 @@ from cuda.bindings.driver import CUstream, CUstreamCaptureMode
 from numba import cuda
 from numba.cuda.cudadrv.driver import Stream
 
-from nbquant import _frameworks
+from nbquant._interop import frameworks
 from nbquant.cuda import _driver, _intake, _libraries
 from tests.cuda.lookalikes import cupy_module
 from tests.support import from_torch, to_torch
@@ -185,7 +185,7 @@ class SimulatedTorch(_Simulated, Torch):
         monkeypatch.setattr(torch.cuda, "current_stream", lambda place=None: self.stream)
         monkeypatch.setattr(torch.Tensor, "record_stream", record_stream)
         monkeypatch.setattr(_libraries, "_per_gpu", lambda kind, ordinal: library)
-        monkeypatch.setattr(_frameworks.Torch, "take", take)
+        monkeypatch.setattr(frameworks.Torch, "take", take)
 
     def _visible(self, tensor):
         storage = tensor.untyped_storage()

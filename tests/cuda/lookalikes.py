@@ -6,7 +6,7 @@ import types
 
 import numpy as np
 
-from nbquant import _dlpack
+from nbquant._backend import dlpack
 
 
 class Interface:
@@ -28,8 +28,8 @@ class Shared:
 
     def __dlpack__(self, stream=None, max_version=None):
         self.asked_for.append(stream)
-        capsule = _dlpack.as_producer(self.host).__dlpack__(max_version=max_version)
-        _dlpack.tensor_in(capsule).device_type = 2
+        capsule = dlpack.as_producer(self.host).__dlpack__(max_version=max_version)
+        dlpack.tensor_in(capsule).device_type = 2
         return capsule
 
     def __array_namespace__(self):
@@ -38,10 +38,10 @@ class Shared:
     @classmethod
     def _from_dlpack(cls, producer):
         capsule = producer.__dlpack__(stream=77, max_version=(1, 0))
-        tensor = _dlpack.tensor_in(capsule)
+        tensor = dlpack.tensor_in(capsule)
         assert (tensor.device_type, tensor.device_id) == producer.__dlpack_device__() == (2, 0)
         tensor.device_type = 1
-        return cls(_dlpack.to_numpy(_dlpack.Offer(capsule)))
+        return cls(dlpack.to_numpy(dlpack.Offer(capsule)))
 
 
 def cupy_module(memory, current_stream):

@@ -10,8 +10,8 @@ import pytest
 
 import nbquant as nq
 from nbquant import nn
-from nbquant._arrays import take
-from nbquant._recycling import recycled_empty
+from nbquant._interop.arrays import take
+from nbquant._interop.recycling import recycled_empty
 from nbquant.compat import caffe2, deepspeed, onnx, pytorch
 
 torch = pytest.importorskip("torch")

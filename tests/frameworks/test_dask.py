@@ -213,5 +213,5 @@ def test_a_cluster_of_worker_processes():
         observer = nq.MinMaxObserver(scheme).update(x)
         assert_same_state(nq.HistogramObserver(scheme, bins=32).update(x), expected)
         assert_computes_to(nq.quantize(x, observer.qparams(), seed=3), nq.quantize(X, qp, seed=3))
-        assert any(client.run(lambda: "nbquant._dask" in sys.modules).values())
+        assert any(client.run(lambda: "nbquant._interop.dask" in sys.modules).values())
     assert_array_equal((observer.min, observer.max), nq.minmax(X, block=16))

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nbquant as nq
-from nbquant import _dlpack
+from nbquant._backend import dlpack
 
 QP = nq.QParams("int8", 0.25)
 X = np.arange(1, 13, dtype=np.float32).reshape(3, 4) / 8
@@ -40,7 +40,7 @@ class Producer:
 
     def __dlpack__(self, **options):
         capsule = self._convert().__dlpack__(**options)
-        self._edit(_dlpack.tensor_in(capsule))
+        self._edit(dlpack.tensor_in(capsule))
         return capsule
 
 
@@ -112,7 +112,7 @@ def test_capsules_that_cannot_be_read(edit, message):
 
 
 def test_a_capsule_is_read_once():
-    class Repeats(_dlpack.Offer):
+    class Repeats(dlpack.Offer):
         def __dlpack_device__(self):
             return 1, 0
 

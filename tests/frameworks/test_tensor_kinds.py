@@ -7,7 +7,7 @@ import pytest
 
 import nbquant as nq
 from nbquant import nn
-from nbquant._arrays import take
+from nbquant._interop.arrays import take
 from nbquant.compat import deepspeed, onnx, pytorch
 
 torch = pytest.importorskip("torch")

@@ -219,14 +219,14 @@ def edit_between_import_and_call():
 
 def print_an_entry():
     """Stands in for a kernel at no cost: what it makes depends on the code that is running."""
-    from nbquant import _disk_cache
     from nbquant._arithmetic.rounding import ROUNDINGS
+    from nbquant._backend import disk_cache
 
-    if entry := _disk_cache.read("key"):
+    if entry := disk_cache.read("key"):
         print("loaded", entry.decode())
     else:
         made = "floor" if ROUNDINGS["ceil"] is ROUNDINGS["floor"] else "ceil"
-        _disk_cache.write("key", made.encode())
+        disk_cache.write("key", made.encode())
         print("made", made)
 
 
@@ -243,8 +243,10 @@ def import_a_newer_submodule():
 
     # Modules are listed as they finish loading. These were read before any file was watched.
     names = list(sys.modules)
-    early = [name for name in names[: names.index("nbquant._disk_cache")] if "nbquant" in name]
-    assert all(name.startswith("nbquant._disk_cache.") for name in early), early
+    early = [
+        name for name in names[: names.index("nbquant._backend.disk_cache")] if "nbquant" in name
+    ]
+    assert all(name.startswith("nbquant._backend.disk_cache.") for name in early), early
 
     print_an_entry()
     source = Path(nq.__path__[0], "nn", "__init__.py")
@@ -297,7 +299,7 @@ def write_beyond_an_output():
     import pytest
 
     from nbquant._arithmetic.histogram import Add
-    from nbquant._device import Job
+    from nbquant._backend.device import Job
     from nbquant.cpu._device import HOST
 
     # The output is a view, so nothing is harmed if the check is missing.

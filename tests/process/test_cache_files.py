@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nbquant._disk_cache import build, files, pruning, read, write
+from nbquant._backend.disk_cache import build, files, pruning, read, write
 
 DAY = 24 * 3600
 ENTRY = "e" * 32

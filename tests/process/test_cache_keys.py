@@ -10,7 +10,7 @@ from numba.core.caching import NullCache
 from numba.core.ccallback import CFunc
 
 import nbquant as nq
-from nbquant import _disk_cache
+from nbquant._backend import disk_cache
 from nbquant._lanes import Static, static
 from nbquant.cpu import _compiler, _launch, _numba_cache
 from nbquant.cpu._compiler import bind
@@ -30,8 +30,8 @@ def store_length(task, x, out):
 def disk(monkeypatch):
     """The entries by key, for a process that has seen only the present settings."""
     entries = {}
-    monkeypatch.setattr(_disk_cache, "read", entries.get)
-    monkeypatch.setattr(_disk_cache, "write", entries.__setitem__)
+    monkeypatch.setattr(disk_cache, "read", entries.get)
+    monkeypatch.setattr(disk_cache, "write", entries.__setitem__)
     monkeypatch.setattr(_numba_cache, "_SETTINGS_SEEN", set())
     return entries
 
@@ -86,10 +86,10 @@ def test_a_setting_that_numba_notices_only_as_it_compiles_stores_nothing(disk, e
 
 def test_code_from_outside_the_package_is_not_covered():
     method = nq.QParams("nf4", 1)._rule.method
-    assert _disk_cache.covers((bind, (np.ndarray, np.dtype("bfloat16")), int, None, method))
+    assert disk_cache.covers((bind, (np.ndarray, np.dtype("bfloat16")), int, None, method))
     holder, closure = dataclasses.replace(method, outline=Outside()), nq.__getattr__
     for outside in store_length, Outside, Outside(), holder, closure:
-        assert not _disk_cache.covers((bind, (int, outside)))
+        assert not disk_cache.covers((bind, (int, outside)))
 
 
 def test_a_kernel_from_outside_gets_its_arrays_and_no_entry(disk):

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from nbquant._compiling import undisturbed
+from nbquant._backend.compiling import undisturbed
 from tests.process import scenarios
 from tests.process.scenarios import run
 

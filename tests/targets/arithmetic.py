@@ -13,11 +13,11 @@ from nbquant._arithmetic.elementwise import Quantize, Shifted
 from nbquant._arithmetic.equation import ARITHMETICS
 from nbquant._arithmetic.rounding import ROUNDINGS, noise_key
 from nbquant._arithmetic.scales import MAPPINGS, SCALE_RULES
-from nbquant._blocks import grid_of
-from nbquant._device import Job
-from nbquant._dtypes import COMPUTE_DTYPE
-from nbquant._formats import NAMED
-from nbquant._qparams import SCALE_FORMATS
+from nbquant._backend.device import Job
+from nbquant._base.blocks import grid_of
+from nbquant._base.dtypes import COMPUTE_DTYPE
+from nbquant._base.formats import NAMED
+from nbquant._values.qparams import SCALE_FORMATS
 from nbquant.compat import deepspeed, pytorch
 from nbquant.cpu import _caches
 from nbquant.cpu._device import HOST

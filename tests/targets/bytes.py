@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import nbquant as nq
-from nbquant._apply import _CACHED_BYTES
 from nbquant._layouts import BY_NAME
+from nbquant._ops.apply import _CACHED_BYTES
 from tests.layouts.data import rows_of_every_kind
 from tests.layouts.test_pack import numpy_pack, random_codes
 from tests.layouts.test_rowwise import numpy_rowwise

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
-from nbquant._dtypes import FLOAT32, INT32
+from nbquant._base.dtypes import FLOAT32, INT32
 from nbquant._lanes import Table, constant, current_emitter, iota, rint
 from nbquant._lanes.emitter import emitting
 from nbquant._lanes.intrinsics import I1, I32

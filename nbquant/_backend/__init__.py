@@ -1,0 +1,1 @@
+"""What both devices share: their interface, the cache of compiled kernels, and DLPack."""

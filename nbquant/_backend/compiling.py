@@ -1,0 +1,65 @@
+"""Keeps a compile safe from the rest of the process: its threads, signals, forks and float mode."""
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from numba.core.compiler_lock import global_compiler_lock
+
+from nbquant._base.float_mode import with_subnormals
+
+#: Those whose handlers raise as a rule: Ctrl-C, a request to stop, and a timeout.
+_INTERRUPTS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)
+]
+
+
+def compile_once(build: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `functools.cache`, but `build` runs `undisturbed`, and once for threads that race."""
+    return functools.cache(undisturbed()(functools.cache(build)))
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """For a step that loads or runs a compiler. It can be nested, and is also a decorator.
+
+    Numba loads its registries, its runtime and its threads on first need, anywhere in a compile.
+    An exception that cut one short would break every later compile, the host's too. So an
+    interrupt waits until the step is done. Subnormal constants reach the code in any float mode.
+    """
+    with global_compiler_lock, _interrupts_deferred(), with_subnormals():
+        yield
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    # Python runs handlers on the main thread only.
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers: dict[int, Any] = {
+        number: handler
+        for number in _INTERRUPTS
+        if is_main and callable(handler := signal.getsignal(number))
+    }
+    # Stacks unwind whatever is raised: all handlers are put back, then each pending one is called.
+    with contextlib.ExitStack() as pending, contextlib.ExitStack() as restoring:
+
+        def defer(number: int, frame: Any) -> None:
+            pending.callback(handlers[number], number, frame)
+
+        for number, handler in handlers.items():
+            restoring.callback(signal.signal, number, handler)
+            signal.signal(number, defer)
+        yield
+
+
+if hasattr(os, "register_at_fork"):
+    # A child that inherits the lock from another thread could never compile.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )

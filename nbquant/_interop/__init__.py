@@ -1,0 +1,1 @@
+"""The arrays of other libraries: viewing them, and giving results their type."""

@@ -1,0 +1,1 @@
+"""Statistics over many batches, and the qparams that they lead to."""

@@ -1,0 +1,287 @@
+"""Observers: statistics over many batches, and the qparams that they lead to."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from nbquant._arithmetic.scales import middle
+from nbquant._arithmetic.statistics import Extremes, Observe
+from nbquant._arithmetic.step import as_operand
+from nbquant._backend.device import Array, Device, Graph, Job, not_capturable
+from nbquant._base import checks
+from nbquant._base.blocks import Grid, Shape
+from nbquant._base.dtypes import FLOAT32, FLOAT64, INT64
+from nbquant._base.eager import eager
+from nbquant._interop.arrays import Source, check_same_device, export_copy, lazy_version
+from nbquant._observers.state import State, checked_state, cloned, overwritten
+from nbquant._ops.choose import qparams_of, scales_from_range
+from nbquant._values.qparams import QParams
+from nbquant._values.scheme import Scheme
+from nbquant.cpu._device import HOST
+
+
+class Observer:
+    """The part that all observers share. docs/architecture.md lists the hooks of a subclass."""
+
+    _device: Device = HOST
+    _state: State | None = None
+    #: The graphs that captured a use of the state, and so may read or change it at any time.
+    _graphs: frozenset[Graph] = frozenset()
+
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = checks.instance("scheme", scheme, Scheme)
+        if scheme.clip_search:
+            raise ValueError(
+                "scheme must not have clip_search, which needs all the data at once: "
+                "use choose_qparams, or a HistogramObserver"
+            )
+        #: One for each process, since a fork can inherit a lock that is held.
+        self._locks: dict[int, threading.Lock] = {}
+        self.reset()
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._scheme
+
+    def reset(self) -> Self:
+        """Forgets everything that was observed."""
+        self._store(HOST, None)
+        return self
+
+    def update(self, x: Any) -> Self:
+        """Takes in a batch. NaNs and infinities are counted in `nonfinite`, and skipped.
+
+        On the CPU they also cause a warning. On a GPU that would wait for the device.
+        Threads may share an observer: their updates take turns.
+        """
+        lazy = lazy_version(x)
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            device, state, skipped = lazy.observed(self, x) if lazy else self._observed(x)
+            if skipped:
+                message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._store(device, state)
+        return self
+
+    def _store(self, device: Device, state: State | None) -> None:
+        """Replaces the state, or its values if a graph has its addresses."""
+        self._note_graph(self._device)
+        if self._is_in_graph() and self._state is not None:
+            values = state or self._empty_state(self._state.min.shape)
+            writer = self._device if device.is_host else device
+            device, state = writer, overwritten(writer, self._state, values, device)
+        self._device, self._state = device, state
+
+    def _is_in_graph(self) -> bool:
+        """Whether a replay may use the state, and so change it without a new `State`."""
+        if self._graphs:
+            self._graphs = frozenset(graph for graph in self._graphs if graph.is_alive())
+        return bool(self._graphs)
+
+    def _note_graph(self, device: Device) -> None:
+        """Comes with every use of the state on `device`."""
+        if graph := device.graph():
+            if self._device.is_host:
+                raise not_capturable(
+                    "an observer's first work on a GPU, as each replay would start it afresh",
+                    "update it once before the capture, and reset it afterwards if need be",
+                )
+            self._graphs |= {graph}
+
+    @eager
+    def _observed(self, x: Any) -> tuple[Device, State | None, int]:
+        """The device and the state after a batch, and how many of its values to warn of."""
+        source = Source("x", x)
+        device, grid = source.device, source.grid(self._scheme._granularity)
+        if not grid.size:
+            return self._device, self._state, 0
+        state = self._state_for(device, grid.scale_shape, "x")
+        totals = device.run(Job(Extremes(source.compute_dtype, True, True), (source.array,)), grid)
+        batch = State(*(device.dense(source.per_block(total, grid)) for total in totals))
+        updated = self._after_batch(state, self._observe(device, state, batch), source, grid)
+        return device, updated, int(batch.nonfinite.sum()) if device.is_host else 0
+
+    @property
+    @eager
+    def min(self) -> Any:
+        """The low end of each block's range: +inf until it has seen a finite value."""
+        return export_copy(self._device, self._current().min)
+
+    @property
+    @eager
+    def max(self) -> Any:
+        """The high end of each block's range: -inf until it has seen a finite value."""
+        return export_copy(self._device, self._current().max)
+
+    @property
+    def nonfinite(self) -> int:
+        """How many NaNs and infinities were skipped."""
+        return int(self._device.download(self._current().nonfinite).sum())
+
+    @eager
+    def qparams(self) -> QParams:
+        """The scheme's qparams for the range observed. Before any data, a tensor's scale is 1."""
+        scheme = self._scheme
+        if self._state is not None:
+            scales = scales_from_range(self._device, scheme, *self._range(self._current()))
+            return qparams_of(scheme, self._device, scales)
+        if scheme.axis is not None or scheme.block is not None:
+            raise ValueError("the observer must see data first: it knows no shape for the scale")
+        rule = scheme._rule
+        zero = 0 if rule.format.min <= 0 <= rule.format.max else middle(rule.format)
+        options: dict[str, Any] = {"rounding": rule.rounding, "arithmetic": rule.arithmetic}
+        return QParams(rule.format, 1.0, zero, saturate=rule.saturate, **options)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """What was observed, as new NumPy arrays. It is empty before the first update."""
+        fields = self._state._asdict() if self._state else {}
+        return {k: np.array(self._device.download(v)) for k, v in fields.items() if v is not None}
+
+    @eager
+    def load_state_dict(self, state: Mapping[str, Any]) -> Self:
+        """Replaces what was observed with the `state_dict` of an observer like this one."""
+        if not checks.instance("state", state, Mapping):  # type: ignore[type-abstract]
+            return self.reset()
+        self._store(HOST, checked_state(state, self._scheme, self._empty_state))
+        return self
+
+    def _options(self) -> dict[str, Any]:
+        """The constructor's arguments after the scheme."""
+        return {}
+
+    def _own_attributes(self) -> dict[str, Any]:
+        """The attributes that a subclass or a user added."""
+        common = ("_scheme", "_locks", "_device", "_state", "_graphs")
+        return {name: value for name, value in vars(self).items() if name not in common}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = self._options()
+        rest = {k: v for k, v in self._own_attributes().items() if k.lstrip("_") not in options}
+        return _rebuild, (type(self), self._scheme, options, self.state_dict()), rest or None
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        result = memo[id(self)] = type(self).__new__(type(self))
+        vars(result).update(vars(self) | copy.deepcopy(self._own_attributes(), memo), _locks={})
+        # State on the host never changes in place, so copies share it.
+        if not self._device.is_host:
+            result._state, result._graphs = cloned(self._device, self._current()), frozenset()
+        return result
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self._options().items())
+        return f"{type(self).__name__}({self._scheme!r}{options})"
+
+    def _empty_state(self, shape: Shape) -> State:
+        lo, hi = (np.full(shape, end, FLOAT32) for end in (np.inf, -np.inf))
+        return State(lo, hi, np.zeros(shape, INT64))
+
+    def _current(self) -> State:
+        self._note_graph(self._device)
+        return self._state or self._empty_state(())
+
+    def _state_for(self, device: Device, shape: Shape, name: str) -> State:
+        """The state, on the device of new data. State on the host follows the data."""
+        state = self._state or self._empty_state(shape)
+        if state.min.shape != shape:
+            raise ValueError(
+                f"{name} must give scales of shape {state.min.shape} as before, not {shape}"
+            )
+        if not self._device.is_host:
+            check_same_device(name, device, self._device)
+        self._note_graph(device)
+        return State(*(None if a is None else device.fetch(a, self._device) for a in state))
+
+    def _observe(
+        self, device: Device, state: State, other: State, weight: float | None = None
+    ) -> State:
+        """The union of two ranges, or with `weight` their average."""
+        dtype = FLOAT64 if 8 in (state.min.dtype.itemsize, other.min.dtype.itemsize) else FLOAT32
+        outputs = tuple(device.empty(state.min.shape, kind) for kind in (dtype, dtype, INT64))
+        uniform = () if weight is None else (as_operand(weight, dtype),)
+        device.map(Job(Observe(dtype), (*state[:3], *other[:3]), outputs, uniform=uniform))
+        return State(*outputs)
+
+    def _after_batch(self, before: State, after: State, source: Source, grid: Grid) -> State:
+        """The new state, from `after`, which has only the new range and `nonfinite`."""
+        return after
+
+    def _after_chunks(self, before: State, after: State, reread: Callable[[State], State]) -> State:
+        """`_after_batch` for a Dask array, on the host.
+
+        `reread(start)` gives each chunk to an empty observer like this one, whose range starts as
+        that of `start`, and merges them.
+        """
+        return after
+
+    @classmethod
+    def _takes_chunks(cls) -> bool:
+        """False if a subclass changed how a batch is read, but not how chunks are."""
+        hooks = {"_observed", "_after_batch", "_after_chunks"}
+        return "_after_chunks" in next(vars(c) for c in cls.__mro__ if hooks & vars(c).keys())
+
+    def _range(self, state: State) -> tuple[Array, Array]:
+        """The range that the qparams cover."""
+        return state.min, state.max
+
+
+def _rebuild(
+    kind: type[Observer], scheme: Scheme, options: dict[str, Any], state: dict[str, Any]
+) -> Observer:
+    """Pickles refer to this function by name."""
+    return kind(scheme, **options).load_state_dict(state)
+
+
+class MergeableObserver(Observer):
+    def merge(self, other: Self) -> Self:
+        """A new observer that has seen the data of both."""
+        checks.instance("other", other, type(self))
+        if (other._scheme, other._options()) != (self._scheme, self._options()):
+            raise ValueError(f"other must be set up like {self!r}, not {other!r}")
+        if self._state is None or other._state is None:
+            return copy.copy(other if self._state is None else self)
+        result = copy.copy(other if self._device.is_host and not other._device.is_host else self)
+        device, shape = result._device, other._state.min.shape
+        first, second = (part._state_for(device, shape, "other") for part in (self, other))
+        result._state = self._after_merge(
+            device, first, second, self._observe(device, first, second)
+        )
+        return result
+
+    def _after_merge(self, device: Device, first: State, second: State, union: State) -> State:
+        return union
+
+
+class MinMaxObserver(MergeableObserver):
+    """Keeps the smallest and largest value of each block."""
+
+
+class MovingAverageObserver(Observer):
+    """Starts from the first batch's extremes, and moves `averaging_constant` toward the next."""
+
+    def __init__(self, scheme: Scheme, averaging_constant: float = 0.01) -> None:
+        super().__init__(scheme)
+        self._averaging_constant = checks.finite("averaging_constant", averaging_constant)
+        if not 0 <= averaging_constant <= 1:
+            raise ValueError(f"averaging_constant must be from 0 to 1, not {averaging_constant}")
+
+    @property
+    def averaging_constant(self) -> float:
+        return self._averaging_constant
+
+    def _options(self) -> dict[str, Any]:
+        return {"averaging_constant": self._averaging_constant}
+
+    def _observe(
+        self, device: Device, state: State, other: State, weight: float | None = None
+    ) -> State:
+        return super()._observe(device, state, other, self._averaging_constant)

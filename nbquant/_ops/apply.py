@@ -1,0 +1,217 @@
+"""The functions that apply given qparams."""
+
+from typing import Any
+
+import numpy as np
+
+from nbquant._arithmetic import elementwise
+from nbquant._arithmetic.rounding import noise_key
+from nbquant._arithmetic.statistics import IntegerExtremes
+from nbquant._arithmetic.step import as_operand
+from nbquant._backend.device import Array, Device, Job
+from nbquant._base import checks
+from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, UINT8, unsigned
+from nbquant._base.eager import eager
+from nbquant._base.formats import Codebook, Float, Format, Int
+from nbquant._interop.arrays import Source, lazy_version
+from nbquant._values.qparams import QParams
+
+#: Up to this size, NumPy's two passes over codes take less time than one threaded kernel.
+_CACHED_BYTES = 4 << 20
+
+
+@eager
+def quantize(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -> Any:
+    """The code of each value: `clamp(round(x / scale) + zero_point)`.
+
+    Out of range saturates by sign. NaN stays NaN if the format has it, else gets the lowest code.
+    `seed` fixes stochastic rounding, here and in every function that takes one.
+    """
+    if lazy := lazy_version(x):
+        return lazy.quantize(x, qp, seed, out)
+    source, step = Source("x", x), elementwise.Quantize(_checked(qp)._rule.method)
+    codes = source.result(qp.format.dtype, out)
+    _run(step, source, qp, (raw_bits(codes, qp.format),), seed)
+    return source.deliver(codes, out)
+
+
+@eager
+def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> Any:
+    """The value of each code, `(q - zero_point) * scale`, as `dtype`: float32, or that of `out`.
+
+    Integer and codebook codes may have any integer dtype, and float codes may be unsigned bits.
+    Packed bytes are refused, by their shape or their range. On a GPU the latter read as NaN.
+    """
+    if lazy := lazy_version(q):
+        return lazy.dequantize(q, qp, dtype, out)
+    format = _checked(qp).format
+    is_float = isinstance(format, Float)
+    source = Source("q", q, {format.dtype: 0, unsigned(format.dtype): 0} if is_float else INTEGERS)
+    dtype = source.result_dtype(dtype, out)
+    largest = _largest_byte(format) if _may_be_packed(source, qp) else None
+    if source.device.is_host:
+        _check_stored_codes(source, format, largest)
+        largest = None
+    y, dtype = source.result(dtype, out), COMPUTE_DTYPE[dtype]
+    source.array = raw_bits(source.array, format)
+    _run(elementwise.Dequantize(qp._rule.method, dtype, largest), source, qp, (y,), dtype=dtype)
+    return source.deliver(y, out)
+
+
+def _may_be_packed(source: Source, qp: QParams) -> bool:
+    """Whether codes are to be checked for being bytes of `pack`. A codebook's always are."""
+    format = qp.format
+    if source.array.dtype != UINT8 or isinstance(format, Codebook):
+        return False
+    # Packed rows of these are half as long or less, and would not fit several scales a row.
+    is_narrow = format.bits <= 4 and format.dtype == UINT8
+    return not (is_narrow and source.grid(qp._granularity).block_shape[-1:] > (1,))
+
+
+def _largest_byte(format: Format) -> int | None:
+    """The largest uint8 that is a code, or None for any. A larger one is most likely packed."""
+    bits = format.bits - (isinstance(format, Int) and format.signed)
+    # Qparams that were chosen with `reduce_range` also serve codes of all eight bits.
+    is_reduced = isinstance(format, Int) and not format.signed and bits == 7
+    return None if bits > 7 or is_reduced else (1 << bits) - 1
+
+
+def _check_stored_codes(source: Source, format: Format, largest: int | None) -> None:
+    codes, advice = source.array, ": if they are packed, unpack them first"
+    if isinstance(format, Codebook):
+        check_codes("q", source.device, codes, 0, len(format.values) - 1, advice)
+    elif largest is not None and codes.max(initial=0) > largest:
+        check_codes(f"q, as uint8 codes of {format},", source.device, codes, 0, largest, advice)
+
+
+@eager
+def fake_quantize(
+    x: Any, qp: QParams, *, return_mask: bool = False, seed: int | None = None, out: Any = None
+) -> Any:
+    """`dequantize(quantize(x, qp), qp)` in the dtype of `x`, bit for bit, except that NaN stays.
+
+    With `return_mask`, also returns `gradient_mask(x, qp)` from the same pass.
+    """
+    if lazy := lazy_version(x):
+        return lazy.fake_quantize(x, qp, return_mask, seed, out)
+    source = Source("x", x)
+    step = elementwise.FakeQuantize(
+        _checked(qp)._rule.method, checks.flag("return_mask", return_mask)
+    )
+    y = source.result(source.array.dtype, out)
+    if not return_mask:
+        _run(step, source, qp, (y,), seed)
+        return source.deliver(y, out)
+    mask = source.result(BOOL)
+    _run(step, source, qp, (y, mask), seed)
+    return source.deliver(y, out), source.deliver(mask)
+
+
+@eager
+def gradient_mask(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -> Any:
+    """True where the clamp changed nothing, and False for NaN."""
+    if lazy := lazy_version(x):
+        return lazy.gradient_mask(x, qp, seed, out)
+    source, step = Source("x", x), elementwise.GradientMask(_checked(qp)._rule.method)
+    mask = source.result(BOOL, out)
+    _run(step, source, qp, (mask,), seed)
+    return source.deliver(mask, out)
+
+
+@eager
+def apply_mask(dy: Any, mask: Any, *, out: Any = None) -> Any:
+    """`dy` where `mask` is True and 0 elsewhere, even where `dy` is not finite."""
+    source = Source("dy", dy)
+    inputs = (source.array, source.companion("mask", mask, (BOOL,)))
+    dx = source.result(source.array.dtype, out)
+    source.device.map(Job(elementwise.ApplyMask(), inputs, (dx,)))
+    return source.deliver(dx, out)
+
+
+@eager
+def fake_quantize_backward(
+    dy: Any, x: Any, qp: QParams, *, seed: int | None = None, out: Any = None
+) -> Any:
+    """The straight-through estimator: `apply_mask(dy, gradient_mask(x, qp))` in one pass."""
+    source, step = Source("x", x), elementwise.StraightThrough(_checked(qp)._rule.method)
+    dy = source.companion("dy", dy, COMPUTE_DTYPE)
+    dx = source.result(dy.dtype, out)
+    _run(step, source, qp, (dx,), seed, (dy,))
+    return source.deliver(dx, out)
+
+
+@eager
+def learnable_backward(
+    dy: Any, x: Any, qp: QParams, grad_factor: float = 1.0, *, seed: int | None = None
+) -> tuple[Any, Any, Any]:
+    """The gradients `(dx, dscale, dzero)` of learned step size quantization (LSQ).
+
+    The last two have the shape of the scale, are multiplied by `grad_factor`, and are float32, or
+    float64 if `x` is. They are the same on any number of threads.
+    """
+    source = Source("x", x)
+    step = elementwise.LearnableBackward(_checked(qp)._rule.method, source.compute_dtype)
+    factor = as_operand(checks.finite("grad_factor", grad_factor), source.compute_dtype)
+    dy = source.companion("dy", dy, COMPUTE_DTYPE)
+    dx = source.result(dy.dtype)
+    sums = _run(step, source, qp, (dx,), seed, (dy,), (factor,))
+    grid = source.grid(qp._granularity)
+    dscale, dzero = (source.deliver(source.per_block(total, grid)) for total in sums)
+    return source.deliver(dx), dscale, dzero
+
+
+def _checked(qp: Any) -> QParams:
+    return checks.instance("qp", qp, QParams)
+
+
+def _run(
+    step: elementwise.RuleStep,
+    source: Source,
+    qp: QParams,
+    outputs: tuple[Array, ...],
+    seed: int | None = None,
+    more_inputs: tuple[Array, ...] = (),
+    more_params: tuple[int, ...] = (),
+    dtype: np.dtype | None = None,
+) -> tuple[Array, ...]:
+    """`dtype` is what the step computes in, if not what the source does."""
+    grid = source.grid(qp._granularity, step.indexed)
+    scale, zero, tensor_scale = qp._for_grid(source.device, grid, source.order)
+    uniform = (tensor_scale, key_for(step, seed, source.device), *more_params)
+    operands = qp._rule.operands(source.device, source.compute_dtype if dtype is None else dtype)
+    job = Job(step, (source.array, *more_inputs), outputs, (scale, zero), uniform, operands)
+    return source.device.run(job, grid)
+
+
+def key_for(step: elementwise.RuleStep, seed: int | None, device: Device) -> int | None:
+    """The noise key if the step is stochastic. Other steps check a seed, and ignore it."""
+    if step.indexed and seed is None:
+        device.check_can_draw_seed()
+    key = noise_key(seed) if step.indexed or seed is not None else None
+    return key if step.indexed else None
+
+
+def raw_bits(codes: Array, format: Format) -> Array:
+    """Codes as a kernel sees them: float16 codes must not be mistaken for float16 values."""
+    return codes.view(unsigned(codes.dtype)) if isinstance(format, Float) else codes
+
+
+def code_range(device: Device, codes: Array) -> tuple[int, int]:
+    """The extremes of dense integer codes, which waits for a GPU. Without codes, `lo > hi`."""
+    if device.is_host and 0 < codes.nbytes <= _CACHED_BYTES:
+        return int(codes.min()), int(codes.max())
+    lo, hi = device.read_totals(Job(IntegerExtremes(codes.dtype), (codes,)))
+    return lo, hi
+
+
+def check_codes(
+    name: str, device: Device, codes: Array, lowest: int, highest: int, advice: str = ""
+) -> None:
+    lo, hi = code_range(device, codes)
+    if codes.size and (lo < lowest or hi > highest):
+        codes = device.download(codes)
+        index = tuple(np.argwhere((codes < lowest) | (codes > highest))[0].tolist())
+        raise ValueError(
+            f"{name} must be from {lowest} to {highest}, not {codes[index]} "
+            f"at index {index[0] if len(index) == 1 else index}{advice}"
+        )

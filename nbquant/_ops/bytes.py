@@ -1,0 +1,243 @@
+"""The functions that write and read packed bytes."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from nbquant._backend.device import Array, Bags, Device
+from nbquant._base import checks
+from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, FLOAT32, INT8, INT64, INTEGERS, UINT8
+from nbquant._base.eager import eager
+from nbquant._base.formats import BY_DTYPE
+from nbquant._interop.arrays import Source, lazy_version
+from nbquant._layouts import BY_NAME, Layout
+from nbquant._layouts.bits import Pack, Unpack, packed_bytes
+from nbquant._layouts.layout import Decode
+from nbquant._ops.apply import check_codes, code_range
+
+LAYOUTS = tuple(BY_NAME)
+
+#: The width of the codes in each one-byte dtype that is not an integer.
+_CODE_BITS = {dtype: format.bits for dtype, format in BY_DTYPE.items() if format.bits <= 8}
+_CODE_BITS[BOOL] = 1
+_PACKABLE = (*INTEGERS, *_CODE_BITS)
+#: A strided table is encoded from copies of about this many values at a time.
+_SLAB_SIZE = 1 << 20
+
+
+@eager
+def pack(q: Any, bits: int, *, out: Any = None) -> Any:
+    """Packs codes along the last axis, lowest bits first. Zeros pad each row to a whole byte.
+
+    The codes must all fit `bits` bits, as signed or as unsigned numbers. Float codes are packed as
+    their bits.
+    """
+    bits = checks.integer("bits", bits, 1, 8)
+    source = Source("q", q, _PACKABLE, keep_order=False)
+    *rows, count = _rows_and_width("q", source.array)
+    known_bits = _CODE_BITS.get(source.array.dtype)
+    codes = source.array if known_bits is None else source.array.view(UINT8)
+    if (known_bits or 8 * codes.dtype.itemsize) > bits:
+        lo, hi = code_range(source.device, codes)
+        lowest = -(1 << bits - 1) if lo < 0 else 0
+        if lo < lowest or hi >= lowest + (1 << bits):
+            check_codes("q", source.device, codes, lowest, lowest + (1 << bits) - 1)
+    data = source.result(UINT8, out, (*rows, packed_bytes(count, bits)))
+    source.device.transcode(Pack(bits), codes, data, *_as_streams(rows, count, bits))
+    return source.deliver(data, out)
+
+
+@eager
+def unpack(data: Any, bits: int, count: int, signed: bool = False, *, out: Any = None) -> Any:
+    """The inverse of `pack`, as uint8 or int8. `count` is the length of the codes' last axis."""
+    bits, count = checks.integer("bits", bits, 1, 8), checks.integer("count", count, 0)
+    source = Source("data", data, (UINT8,), keep_order=False)
+    *rows, size = _rows_and_width("data", source.array)
+    if size != packed_bytes(count, bits):
+        raise ValueError(
+            f"data must have {packed_bytes(count, bits)} bytes a row for count={count} and "
+            f"bits={bits}, not {size}"
+        )
+    codes = source.result(INT8 if checks.flag("signed", signed) else UINT8, out, (*rows, count))
+    source.device.transcode(Unpack(bits), source.array, codes, *_as_streams(rows, count, bits))
+    return source.deliver(codes, out)
+
+
+@eager
+def encode(x: Any, layout: str, *, out: Any = None) -> Any:
+    """Quantizes each row of the last axis to the bytes of `layout`, scales included.
+
+    A value that is not finite, or a scale that the layout cannot hold, raises an error that names
+    the row. To leave `out` untouched in that case, the input is read twice when `out` is given.
+    """
+    if lazy := lazy_version(x):
+        return lazy.map_rows(encode, "x", x, out, layout=layout)
+    codec = _layout(layout)
+    source = Source("x", x, keep_order=False, dense=False)
+    *rows, width = _rows_and_width("x", source.array)
+    if codec.block and width % codec.block:
+        raise ValueError(
+            f"x must have a multiple of {codec.block} columns for {layout}, not {width}"
+        )
+    length, per_row = _blocks_of_row(codec, width)
+    data = source.result(UINT8, out, (*rows, per_row * codec.block_bytes(length)))
+    for target in (data,) if out is None else (None, data):
+        for first_row, slab, slab_data in _slabs(source.device, source.array, target):
+            blocks = math.prod(slab.shape[:-1]) * per_row
+            bad = source.device.encode(codec, slab, slab_data, blocks, length)
+            if bad is not None:
+                values = source.device.download(slab).reshape(blocks, length)[bad]
+                row, part = divmod(first_row * per_row + bad, per_row)
+                _refuse_block(layout, values, np.unravel_index(row, rows), part * length)
+    return source.deliver(data, out)
+
+
+@eager
+def decode(
+    data: Any, layout: str, count: int | None = None, *, dtype: Any = None, out: Any = None
+) -> Any:
+    """The values in the bytes of `layout`, as `dtype`: float32, or that of `out`.
+
+    `count` is the length of their last axis. It is needed to drop the padding of an odd width.
+    """
+    if lazy := lazy_version(data):
+        return lazy.map_rows(decode, "data", data, out, layout=layout, count=count, dtype=dtype)
+    codec = _layout(layout)
+    source = Source("data", data, (UINT8,), keep_order=False)
+    *rows, size = _rows_and_width("data", source.array)
+    width = _decoded_width(layout, size, count)
+    length, per_row = _blocks_of_row(codec, width)
+    y = source.result(source.result_dtype(dtype, out), out, (*rows, width))
+    source.device.transcode(Decode(codec), source.array, y, math.prod(rows) * per_row, length)
+    return source.deliver(y, out)
+
+
+@eager
+def embedding_bag(
+    data: Any,
+    layout: str,
+    indices: Any,
+    offsets: Any,
+    mode: str = "sum",
+    weights: Any = None,
+    *,
+    count: int | None = None,
+    out: Any = None,
+) -> Any:
+    """The float32 sum or mean of each bag of rows of an encoded table. Only those rows are read.
+
+    Bag `i` is `indices[offsets[i]:offsets[i + 1]]`, and the last one runs to the end. An empty bag
+    gives zeros. `weights` has a factor for each index. `count` is as in `decode`.
+    """
+    codec, mean = _layout(layout), checks.choice("mode", mode, ("sum", "mean")) == "mean"
+    source = Source("data", data, (UINT8,), keep_order=False)
+    if source.array.ndim != 2:
+        raise ValueError(f"data must be a table with two axes, not shape {source.array.shape}")
+    width = _decoded_width(layout, source.array.shape[1], count)
+    device, table = source.device, source.array
+    bags = _bags(source, indices, offsets, weights, mean)
+    y = source.result(FLOAT32, out, (bags.offsets.size, width))
+    # The kernel checks as it goes, which is too late for `out`.
+    if out is not None or not (y.size and table.size):
+        _check_bags(device, bags, table.shape[0])
+    if y.size and not device.embedding_bag(codec, table, bags, y, *_blocks_of_row(codec, width)):
+        _check_bags(device, bags, table.shape[0])
+        raise ValueError("indices and offsets must not change during the call")
+    return source.deliver(y, out)
+
+
+def _layout(name: Any) -> Layout:
+    return BY_NAME[
+        checks.choice("layout", name.lower() if isinstance(name, str) else name, BY_NAME)
+    ]
+
+
+def _rows_and_width(name: str, array: Array) -> tuple[int, ...]:
+    if not array.ndim:
+        raise ValueError(f"{name} must have at least one axis, not shape ()")
+    return tuple(array.shape)
+
+
+def _as_streams(rows: list[int], count: int, bits: int) -> tuple[int, int]:
+    """The number and length of the bit streams. Rows without padding join into one."""
+    return (math.prod(rows), count) if count * bits % 8 else (1, math.prod(rows) * count)
+
+
+def _blocks_of_row(codec: Layout, width: int) -> tuple[int, int]:
+    """The length and number of the blocks in a row."""
+    return (width, 1) if codec.block is None else (codec.block, width // codec.block)
+
+
+def _decoded_width(layout: str, size: int, count: int | None) -> int:
+    """The number of values in a row of `size` bytes."""
+    codec = _layout(layout)
+    if codec.block is None:
+        most = (size - codec.header_bytes) * 8 // codec.bits
+        fewest, allowed = max(most - 8 // codec.bits + 1, 0), f"at least {codec.header_bytes}"
+    else:
+        blocks, extra = divmod(size, codec.block_bytes(codec.block))
+        fewest = most = -1 if extra else blocks * codec.block
+        allowed = f"a multiple of {codec.block_bytes(codec.block)}"
+    if most < 0:
+        raise ValueError(
+            f"data must have {allowed} bytes a row for {layout}, not {size}: truncated?"
+        )
+    if count is not None and not fewest <= checks.integer("count", count) <= most:
+        allowed = f"{most}" if fewest == most else f"from {fewest} to {most}"
+        raise ValueError(f"count must be {allowed} for {size} bytes of {layout}, not {count}")
+    return most if count is None else int(count)
+
+
+def _slabs(device: Device, x: Array, data: Array | None) -> Iterator[tuple[int, Array, Array]]:
+    """Dense parts of `x`, each after the number of its first row and before its part of `data`."""
+    if x.flags.c_contiguous or x.ndim == 1 or not device.is_host:
+        yield 0, device.dense(x), data
+        return
+    step = max(_SLAB_SIZE // x[0].size, 1)
+    for start in range(0, len(x), step):
+        part = slice(start, start + step)
+        first_row = start * math.prod(x.shape[1:-1])
+        yield first_row, device.dense(x[part]), None if data is None else data[part]
+
+
+def _refuse_block(layout: str, values: np.ndarray, row: tuple[Any, ...], column: int) -> NoReturn:
+    row = tuple(map(int, row))
+    place = f"row {row if len(row) > 1 else row[0] if row else 0} of x"
+    values = values.astype(np.float64)
+    if not np.isfinite(values).all():
+        at = int(np.argmin(np.isfinite(values)))
+        raise ValueError(f"{place} must be finite, not {values[at]} in column {column + at}")
+    holder = _layout(layout).header[0]
+    raise ValueError(
+        f"{place} spans {values.min():g} to {values.max():g} from column {column}, which overflows "
+        f"the {holder if holder.kind == 'f' else FLOAT32} scale or bias of {layout}"
+    )
+
+
+def _bags(table: Source, indices: Any, offsets: Any, weights: Any, mean: bool) -> Bags:
+    indices = table.vector("indices", indices, INTEGERS)
+    offsets = table.vector("offsets", offsets, INTEGERS)
+    if weights is not None:
+        weights = table.vector("weights", weights, COMPUTE_DTYPE)
+        if weights.size != indices.size:
+            raise ValueError(
+                f"weights must have {indices.size} values like indices, not {weights.size}"
+            )
+    return Bags(indices, offsets, weights, mean)
+
+
+def _check_bags(device: Device, bags: Bags, rows: int) -> None:
+    indices, offsets = bags[:2]
+    check_codes("indices", device, indices, 0, rows - 1)
+    starts = device.download(offsets).astype(INT64, copy=False)
+    bad = starts > indices.size
+    bad[1:] |= starts[1:] < starts[:-1]
+    bad[:1] = starts[:1] != 0
+    if bad.any():
+        at = int(bad.argmax())
+        raise ValueError(
+            f"offsets must start at 0 and rise to at most {indices.size}, the number of indices, "
+            f"not {starts[at]} at index {at}"
+        )

@@ -1,0 +1,148 @@
+"""`save` and `load`: how each kind of value is described in a file's manifest."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbquant._base import checks
+from nbquant._base.blocks import Shape, grid_of
+from nbquant._base.dtypes import INTEGERS, UINT8, unsigned
+from nbquant._base.eager import eager
+from nbquant._base.formats import Float
+from nbquant._base.printable import one_line_errors
+from nbquant._interop.arrays import take, take_typed
+from nbquant._observers.histogram import HistogramObserver
+from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver, Observer
+from nbquant._saving.archive import Reader, Writer, reading
+from nbquant._values.descriptions import format_fields, format_from
+from nbquant._values.qparams import QParams, Quantized
+from nbquant._values.scheme import Scheme
+
+_OBSERVERS: dict[str, type[Observer]] = {
+    kind.__name__: kind for kind in (MinMaxObserver, MovingAverageObserver, HistogramObserver)
+}
+
+
+@eager
+@one_line_errors()
+def save(path: str | os.PathLike[str], values: Mapping[str, Any]) -> None:
+    """Writes named `QParams`, `Quantized`, observers, schemes and arrays to a safetensors file.
+
+    The file is replaced in one step, so a failure leaves the old one as it was.
+    """
+    path = _checked_path(path)
+    checks.instance("values", values, Mapping)  # type: ignore[type-abstract]
+    writer = Writer()
+    manifest = {
+        name: _describe(writer, checks.instance("each name in values", name, str), value)
+        for name, value in values.items()
+    }
+    writer.write(path, manifest)
+
+
+@one_line_errors()
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads what `save` wrote, with every array as a NumPy array. No code in the file is run.
+
+    A file that is damaged, in a newer format or beyond the limits of size and nesting raises
+    `ValueError`.
+    """
+    with reading(_checked_path(path)) as reader:
+        return {name: _rebuild(reader, entry) for name, entry in reader.manifest().items()}
+
+
+def _checked_path(path: Any) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"path must be a string or a path, not {type(path).__name__}")
+    return Path(os.fsdecode(path))
+
+
+def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
+    def parts(**values: Any) -> dict[str, Any]:
+        present = ((key, part) for key, part in values.items() if part is not None)
+        return {key: _describe(writer, f"{name}.{key}", part) for key, part in present}
+
+    kind = type(value).__name__
+    if isinstance(value, Quantized):
+        qparams = checks.instance(f"the qparams of {name!r}", value.qparams, QParams)
+        _check_codes(f"the codes of {name!r}", value.codes, qparams)
+        return {"type": "Quantized", "parts": parts(codes=value.codes, qparams=qparams)}
+    if isinstance(value, QParams):
+        (format, stored_scale, zero_point), options = value._state()
+        arrays = parts(
+            stored_scale=stored_scale,
+            zero_point=np.asarray(zero_point),
+            tensor_scale=options.pop("tensor_scale"),
+        )
+        return {
+            "type": "QParams",
+            "format": format_fields(format),
+            "options": options,
+            "parts": arrays,
+        }
+    if isinstance(value, Scheme):
+        options = value.__getstate__()
+        return {
+            "type": "Scheme",
+            "format": format_fields(options.pop("format")),
+            "options": options,
+        }
+    if type(value) in _OBSERVERS.values():
+        state = parts(scheme=value.scheme, **value.state_dict())
+        return {"type": kind, "options": value._options(), "parts": state}
+    device, array = take(repr(name), value)
+    if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
+        raise TypeError(
+            f"{name!r} must be a QParams, Quantized, Scheme, built-in observer or array, not {kind}"
+        )
+    return {"type": "array", **writer.add(name, device.download(array))}
+
+
+def _check_codes(name: str, codes: Any, qparams: QParams) -> None:
+    """The codes must have a type and shape that `dequantize` takes, if need be after `unpack`."""
+    format = qparams.format
+    dtypes = (format.dtype, unsigned(format.dtype)) if isinstance(format, Float) else INTEGERS
+    array = take_typed(name, codes, dtypes)[1]
+    shape = tuple(array.shape)
+    misfit = _misfit(shape, qparams)
+    if misfit and shape and array.dtype == UINT8:
+        unpacked = [(*shape[:-1], count) for count in _packed_counts(shape[-1], format.bits)]
+        if not all(_misfit(candidate, qparams) for candidate in unpacked):
+            return
+    if misfit:
+        raise ValueError(f"{name}, of shape {shape}, must fit their qparams: {misfit}")
+
+
+def _misfit(shape: Shape, qparams: QParams) -> str | None:
+    try:
+        qparams._check_fits(grid_of(shape, qparams._granularity))
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _packed_counts(size: int, least_bits: int) -> set[int]:
+    """The numbers of codes that `pack` can turn into `size` bytes."""
+    return {
+        count
+        for bits in range(least_bits, 8)
+        for count in range(8 * max(size - 1, 0) // bits + 1, 8 * size // bits + 1)
+    }
+
+
+def _rebuild(reader: Reader, entry: dict[str, Any]) -> Any:
+    kind, options = entry["type"], entry.get("options", {})
+    parts = {key: _rebuild(reader, part) for key, part in entry.get("parts", {}).items()}
+    if kind == "array":
+        return reader.array(entry)
+    if kind == "Quantized":
+        return Quantized(**parts)
+    if kind == "QParams":
+        return QParams.from_stored(format_from(**entry["format"]), **parts, **options)
+    if kind == "Scheme":
+        return Scheme(format_from(**entry["format"]), **options)
+    observer = _OBSERVERS[checks.choice("an observer's type", kind, _OBSERVERS)]
+    return observer(parts.pop("scheme"), **options).load_state_dict(parts)
