@@ -1,8 +1,11 @@
 """Fast, bit-exact quantization kernels for NumPy and GPU arrays."""
 
 # The disk cache comes first, to note the state of the package's files before they are read.
-from nbquant._backend import disk_cache  # noqa: F401
-from nbquant._base import submodules
+from nbquant._backend import disk_cache as _disk_cache  # noqa: F401
+
+# isort: split
+from nbquant import _former_modules
+from nbquant._base import submodules as _submodules
 from nbquant._base.formats import (
     Codebook,
     Float,
@@ -53,7 +56,7 @@ from nbquant._values.scheme import (
 )
 
 __version__ = "0.1.0"
-__getattr__ = submodules.on_demand(__name__, "checkpoint", "compat", "jax", "nn", "torch")
+__getattr__ = _submodules.on_demand(__name__, "checkpoint", "compat", "jax", "nn", "torch")
 
 __all__ = [
     "LAYOUTS",
@@ -110,3 +113,5 @@ __all__ = [
     "uint16",
     "unpack",
 ]
+
+_former_modules.install({name: globals()[name] for name in __all__})

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import nbquant
 from nbquant._arithmetic.rounding import checked_seed
 from nbquant._base import checks
 from nbquant._base.blocks import Granularity, Shape, grid_of
 from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE
 from nbquant._base.float_mode import with_subnormals
 from nbquant._interop.arrays import lazy_version, take
-from nbquant._values.qparams import QParams, Scales
+from nbquant._ops import apply
+from nbquant._values.qparams import QParams, qparams_from, scaling_of
+from nbquant._values.scaling import Scales
 from nbquant.cpu._device import HOST
 
 __all__ = ["fake_quantize"]
@@ -32,7 +33,8 @@ def fake_quantize(x: Any, qp: QParams, *, seed: Any = None) -> jax.Array:
             take("x", leaf)
     x = jnp.asarray(x)
     checks.dtype("x's dtype", x.dtype, COMPUTE_DTYPE)
-    checks.instance("qp", qp, QParams)._check_fits(grid_of(x.shape, qp._granularity))
+    scaling = scaling_of(qp)
+    scaling.check_fits(grid_of(x.shape, scaling.granularity))
     words = None if seed is None else _seed_words(seed)
     if qp.rounding != "stochastic":
         return _fake_quantize(qp, x, None)
@@ -87,7 +89,7 @@ def _masked_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 def _call(qp: QParams, with_mask: bool, x: jax.Array, words: Any) -> Any:
     if not any(isinstance(a, jax.core.Tracer) for a in (x, words)) and len(x.devices()) == 1:
-        return nbquant.fake_quantize(x, qp, return_mask=with_mask, seed=_number(words))
+        return apply.fake_quantize(x, qp, return_mask=with_mask, seed=_number(words))
     y, mask = (jax.ShapeDtypeStruct(x.shape, dtype) for dtype in (x.dtype, BOOL))
     return jax.pure_callback(
         functools.partial(_on_host, qp, with_mask, x.shape),
@@ -105,17 +107,18 @@ def _on_host(qp: QParams, with_mask: bool, shape: Shape, x: Any, words: Any) -> 
     x = np.asarray(x)
     if x.ndim > len(shape):
         qp = _batched(qp, shape, x.ndim - len(shape))
-    return nbquant.fake_quantize(x, qp, return_mask=with_mask, seed=_number(words))
+    return apply.fake_quantize(x, qp, return_mask=with_mask, seed=_number(words))
 
 
 def _batched(qp: QParams, shape: Shape, batch_axes: int) -> QParams:
     """The same qparams for a batch of arrays of `shape`: tiles that span the leading axes."""
-    tiles = Granularity(block=(None,) * batch_axes + qp._granularity.lengths(shape))
-    scale_shape = (1,) * batch_axes + grid_of(shape, qp._granularity).block_shape
-    block, zero, tensor = qp._on(HOST)
+    scaling = scaling_of(qp)
+    tiles = Granularity(block=(None,) * batch_axes + scaling.granularity.lengths(shape))
+    scale_shape = (1,) * batch_axes + grid_of(shape, scaling.granularity).block_shape
+    block, zero, tensor = scaling.on(HOST)
     zero = None if zero is None else zero.reshape(scale_shape)
     scales = Scales(block.reshape(scale_shape), zero, tensor)
-    return QParams._trusted(qp._rule, tiles, qp._scale_format, HOST, scales)
+    return qparams_from(scaling.with_scales(HOST, scales, tiles))
 
 
 def _number(words: Any) -> int | None:

@@ -26,7 +26,7 @@ class Cuda:
         from nbquant.cuda import _driver, _libraries
 
         _driver.start()
-        self._device = _libraries.Numba(0)
+        self._device = _libraries.NumbaGpu(0)
 
     def put(self, array):
         """Also keeps the array's place within a vector. Only the host has other byte orders,

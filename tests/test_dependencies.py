@@ -16,7 +16,7 @@ EXTRAS = {
     "cuda": ["cuda12", "cuda13"],
     "torch": ["torch"],
     "jax": ["jax"],
-    "_dask": ["dask"],
+    "dask": ["dask"],
     "checkpoint": ["hub"],
     "plot": ["plot"],
 }

@@ -1,5 +1,7 @@
 """The steps of the search for each block's best clipping range."""
 
+from typing import Any, NamedTuple
+
 from nbquant._arithmetic.elementwise import RuleStep
 from nbquant._arithmetic.equation import Equation
 from nbquant._arithmetic.statistics import to_float
@@ -8,12 +10,21 @@ from nbquant._base.dtypes import INT64
 from nbquant._lanes import Lanes, isfinite, maximum, minimum, static, where
 
 
+class Candidate(NamedTuple):
+    """A `BlockScale`, and the block's first and last statistic."""
+
+    scale: Any
+    zero: Any
+    lowest: Any
+    highest: Any
+
+
 @static
 class SquaredError(RuleStep):
     """Each block's squared error, relative to its largest magnitude.
 
-    The block's statistics follow its scale and zero point in the params. The terms are integers,
-    so every device and thread count finds the same sum.
+    Its block is a `Candidate`. The terms are integers, so every device and thread count finds the
+    same sum.
     """
 
     @property
@@ -21,11 +32,8 @@ class SquaredError(RuleStep):
         return (Total(INT64, "add"),)
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
-        scale, zero, *statistics, tensor_scale, key = site.params
-        equation = Equation(
-            self.method, site._replace(params=(scale, zero, tensor_scale, key)), x.dtype
-        )
-        magnitude = maximum(abs(to_float(statistics[0])), abs(to_float(statistics[-1])))
+        equation, block = Equation(self.method, site, x.dtype), site.block
+        magnitude = maximum(abs(to_float(block.lowest)), abs(to_float(block.highest)))
         error = (equation.round_trip(x) - x) * (2.0**15 / magnitude)
         return (where(isfinite(x), minimum(error * error, 2.0**31), 0.0).to(INT64),)
 

@@ -4,7 +4,6 @@ import numpy as np
 
 from nbquant._arithmetic.equation import Equation, Method
 from nbquant._arithmetic.step import Site, Step, Total, from_operand
-from nbquant._base.dtypes import UINT64
 from nbquant._lanes import Lanes, fma, isnan, static, where
 
 
@@ -41,7 +40,7 @@ class Dequantize(RuleStep):
 
 
 @static
-class FakeQuantize(RuleStep):
+class RoundTrip(RuleStep):
     with_mask: bool
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes, ...]:
@@ -72,7 +71,7 @@ class StraightThrough(RuleStep):
 
 @static
 class LearnableBackward(RuleStep):
-    """LSQ's gradients, with each term rounded as in PyTorch. The last param is `grad_factor`."""
+    """LSQ's gradients, with each term rounded as in PyTorch."""
 
     dtype: np.dtype
 
@@ -84,24 +83,8 @@ class LearnableBackward(RuleStep):
         equation = Equation(self.method, site, x.dtype)
         _, level, inside = equation.quantize(x)
         steps, slope = equation.centered(level), dy.to(x.dtype)
-        factor = from_operand(site.params[-1], x.dtype)
+        factor = from_operand(site.uniform.factor, x.dtype)
         rounding_error = fma(steps, equation.scale, -x)
         dscale = where(inside, slope * rounding_error * equation.reciprocal, slope * steps) * factor
         dzero = where(inside, 0.0, -slope * equation.scale * factor)
         return where(inside, dy, 0.0), dscale, dzero
-
-
-@static
-class Shifted(Step):
-    """Runs `step` on a chunk. The last param is the position of the chunk's first element."""
-
-    step: RuleStep
-
-    @property
-    def indexed(self) -> bool:
-        return True
-
-    def apply(self, site: Site, x: Lanes) -> tuple[Lanes, ...]:
-        *params, origin = site.params
-        position = site.position + origin.to(UINT64)
-        return self.step.apply(Site(tuple(params), position, site.operands), x)

@@ -4,6 +4,8 @@ code  = clamp(round(x / scale) + zero_point)
 value = (code - zero_point) * scale
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from nbquant._arithmetic import division
@@ -11,6 +13,7 @@ from nbquant._arithmetic.codes import FloatCodes, IntCodes
 from nbquant._arithmetic.outlines import Outline
 from nbquant._arithmetic.rounding import Rounded, uniform_noise
 from nbquant._arithmetic.step import Site
+from nbquant._base.dtypes import UINT64
 from nbquant._lanes import Lanes, Static, fma, isnan, static, trunc, where
 
 #: The orders of operations, each of which some runtime uses.
@@ -29,19 +32,38 @@ class Method(Static):
     saturate: bool
 
 
+class BlockScale(NamedTuple):
+    """What the equation needs for each block."""
+
+    scale: Any
+    zero: Any = None
+
+
+class Shared(NamedTuple):
+    """What it needs for the whole array."""
+
+    tensor_scale: Any = None
+    #: The key of the noise, and what to add to each position for it.
+    key: Any = None
+    origin: Any = None
+    #: LSQ's `grad_factor`, as an operand.
+    factor: Any = None
+
+
 class Equation:
     """Both directions of the equation, computed in `dtype` at one site.
 
-    The site's params are the block's scale and zero point, the tensor scale and the noise key. All
-    but the first may be None. Its operands are those of the format's outline.
+    The site has a `BlockScale`, `Shared` and the operands of the format's outline.
     """
 
     def __init__(self, method: Method, site: Site, dtype: np.dtype) -> None:
-        block_scale, self.zero, tensor_scale, key = site.params[:4]
+        block_scale, self.zero = site.block.scale, site.block.zero
+        tensor_scale, key, origin, _ = site.uniform
         self.method = method
         self.dtype = dtype
         self.codes = method.outline.codes(site.operands, method.saturate)
-        self.noise = None if key is None else uniform_noise(key, site.position, dtype)
+        position = site.position if origin is None else site.position + origin.to(UINT64)
+        self.noise = None if key is None else uniform_noise(key, position, dtype)
         if tensor_scale is None:
             self.scale = block_scale.to(dtype)
             self.reciprocal = 1.0 / self.scale

@@ -1,5 +1,7 @@
 """The steps that fill histograms and move them to a wider range."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, Tally
@@ -9,6 +11,18 @@ from nbquant._lanes import Lanes, clamp, constant, isfinite, maximum, static, wh
 #: What one value adds to a histogram. Counts are fixed-point numbers, so that they can be split
 #: when the range grows and still add up exactly in any order.
 HISTOGRAM_UNIT = 1 << 16
+
+
+class Range(NamedTuple):
+    lo: Any
+    hi: Any
+
+
+class Widening(NamedTuple):
+    old_lo: Any
+    old_hi: Any
+    lo: Any
+    hi: Any
 
 
 def _overflow_guard(lo: Lanes, hi: Lanes) -> Lanes:
@@ -23,13 +37,13 @@ def _bin_of(x: Lanes, lo: Lanes, hi: Lanes, bins: int) -> Lanes:
 
 @static
 class Histogram(Tally):
-    """Counts the finite values in equal bins between the block's params `lo` and `hi`."""
+    """Counts the finite values in equal bins of the block's `Range`."""
 
     bins: int
     is_brief = True
 
     def apply(self, site: Site, x: Lanes) -> tuple[tuple[Lanes, Lanes]]:
-        lo, hi = site.params
+        lo, hi = site.block
         guard = _overflow_guard(lo, hi)
         bin = _bin_of(x.to(lo.dtype) * guard, lo * guard, hi * guard, self.bins)
         return ((bin, where(isfinite(x), constant(HISTOGRAM_UNIT, INT64), 0)),)
@@ -37,7 +51,7 @@ class Histogram(Tally):
 
 @static
 class Rebin(Tally):
-    """Moves each block's counts from the range of its first two params to that of the next two.
+    """Moves each block's counts from the old range of its `Widening` to the new one.
 
     As in PyTorch, a bin is cut into 16 parts, and each goes to the new bin that holds its middle.
     The new range contains the old, so a bin reaches two new ones at most.
@@ -50,8 +64,8 @@ class Rebin(Tally):
         return True
 
     def apply(self, site: Site, count: Lanes) -> tuple[tuple[Lanes, Lanes], ...]:
-        guard = _overflow_guard(*site.params[2:])
-        old_lo, old_hi, lo, hi = (param.to(guard.dtype) * guard for param in site.params)
+        guard = _overflow_guard(site.block.lo, site.block.hi)
+        old_lo, old_hi, lo, hi = (param.to(guard.dtype) * guard for param in site.block)
         bin = (site.position % self.bins).to(INT32)
         part_width = (old_hi - old_lo) / (16 * self.bins)
         first_part = (16 * bin).to(lo.dtype)

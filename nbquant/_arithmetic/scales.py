@@ -78,20 +78,25 @@ class Limits(NamedTuple):
         zeros = zeros if isinstance(format, Int) else [0, 0]
         return cls._make([*(as_operand(n, dtype) for n in floats), carry, *map(int, zeros)])
 
-    @classmethod
-    def read(cls, operands: tuple[Lanes, ...], dtype: np.dtype) -> "Limits":
-        *floats, carry, lowest_zero, highest_zero = operands
+    def read(self, dtype: np.dtype) -> "Limits":
+        """In a kernel, with the floats as floats."""
+        *floats, carry, lowest_zero, highest_zero = self
         floats = [from_operand(operand, dtype) for operand in floats]
-        return cls._make([*floats, carry.to(unsigned(dtype)), lowest_zero, highest_zero])
+        return self._make([*floats, carry.to(unsigned(dtype)), lowest_zero, highest_zero])
+
+
+class Choosing(NamedTuple):
+    tensor_scale: Any
+    #: The fraction of each range to keep, as a float32 operand. None keeps all of it.
+    kept: Any = None
 
 
 @static
 class Choose(Step):
     """Takes each block's extremes, or its largest magnitude, as floats or keys.
 
-    The params are the tensor scale, or None, and optionally a fraction of the range to keep. The
-    operands are `Limits`. The outputs are the block's scale and, unless it is always 0, its zero
-    point.
+    Its site has `Choosing` and `Limits`. The outputs are the block's scale and, unless it is always
+    0, its zero point.
     """
 
     mapping: str
@@ -107,11 +112,11 @@ class Choose(Step):
         return cls(mapping, scale_format, scale_rule, zero_dtype(format, mapping), wide)
 
     def apply(self, site: Site, *statistics: Lanes) -> tuple[Lanes, ...]:
-        tensor_scale, *kept = site.params
+        tensor_scale, kept = site.uniform
         lo, hi = self._range([to_float(statistic) for statistic in statistics])
-        limits = Limits.read(site.operands, lo.dtype)
-        if kept:
-            lo, hi = self._shrunk(lo, hi, from_operand(kept[0], FLOAT32).to(lo.dtype))
+        limits = site.operands.read(lo.dtype)
+        if kept is not None:
+            lo, hi = self._shrunk(lo, hi, from_operand(kept, FLOAT32).to(lo.dtype))
         half_range, ideal = self._ideal_scale(lo, hi, limits)
         if self.scale_format == E8M0:
             scale = self._power_of_two(half_range, ideal, tensor_scale, limits)
@@ -200,12 +205,15 @@ def _scale_codes(scale_format: np.dtype) -> FloatCodes:
     return FloatCodes(format)
 
 
+class TensorLimits(NamedTuple):
+    #: The largest code times the largest block scale.
+    divisor: Any
+    smallest: Any
+
+
 @static
 class ChooseTensorScale(Step):
-    """Maps the tensor's largest magnitude to the largest code times the largest block scale.
-
-    The operands are that product, and the smallest result.
-    """
+    """Divides the tensor's largest magnitude as its `TensorLimits` say."""
 
     def apply(self, site: Site, *statistics: Lanes) -> tuple[Lanes]:
         magnitude = to_float(statistics[0])
@@ -231,7 +239,7 @@ class StoreScale(Step):
 
 @static
 class WholeScale(Step):
-    """The product of a block's scale and the tensor scale, which is the only param."""
+    """The product of a block's scale and the tensor scale."""
 
     def apply(self, site: Site, block_scale: Lanes) -> tuple[Lanes]:
-        return (site.params[0] * block_scale,)
+        return (site.uniform.tensor_scale * block_scale,)

@@ -7,6 +7,7 @@ the order of the reduction.
 
 import math
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -92,6 +93,11 @@ class KeysToFloats(Step):
         return tuple(to_float(key) for key in keys)
 
 
+class Averaging(NamedTuple):
+    #: The averaging constant as an operand, or None for the union of the ranges.
+    weight: Any
+
+
 @static
 class Observe(Step):
     """Takes one range, as floats or keys, and its count of skipped values into another."""
@@ -104,10 +110,10 @@ class Observe(Step):
         wider_lo = to_float(minimum(to_key(lo), to_key(new_lo)))
         wider_hi = to_float(maximum(to_key(hi), to_key(new_hi)))
         skipped += newly_skipped
-        if not site.params:
+        if site.uniform.weight is None:
             return wider_lo, wider_hi, skipped
         # With an averaging constant, the ranges are averaged wherever neither is empty.
-        weight = from_operand(site.params[0], self.dtype)
+        weight = from_operand(site.uniform.weight, self.dtype)
         both = (lo <= hi) & (new_lo <= new_hi)
         lo = where(both, _move_toward(lo, new_lo, weight), wider_lo)
         # Rounding can leave the ends crossed, which would read as an empty range.

@@ -1,6 +1,6 @@
 """The contract between the arithmetic and the traversals of each device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +10,18 @@ from nbquant._lanes import Lanes, Static, maximum, minimum
 
 
 class Site(NamedTuple):
-    """What a step knows about its elements besides their values."""
+    """What a step knows about its elements besides their values.
 
-    #: The job's `per_block` values for these elements, then its `uniform` ones. Any may be None.
-    params: tuple[Any, ...]
+    `block`, `uniform` and `operands` are the job's records of those names, with `Lanes` for numbers.
+    """
+
     #: Each element's position in C order, as uint64. It means something if the step is `indexed`.
     position: Lanes
-    #: The job's `operands`: ints as int64 scalars, and arrays as whole `Buffer`s.
-    operands: tuple[Any, ...] = ()
+    #: The values for these elements' blocks.
+    block: Any = ()
+    uniform: Any = ()
+    #: Here an array is a whole `Buffer`.
+    operands: Any = ()
 
 
 class Total(NamedTuple):
@@ -68,6 +72,11 @@ class Tally(Step):
     @property
     def totals(self) -> tuple[Total, ...]:
         return (Total(INT64, "add"),)
+
+
+def like(record: tuple[Any, ...], fields: Iterable[Any]) -> Any:
+    """A tuple of the type of `record`, named or not."""
+    return tuple.__new__(type(record), fields)
 
 
 def as_operand(number: float, dtype: np.dtype) -> int:

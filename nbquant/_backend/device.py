@@ -17,7 +17,10 @@ Array: TypeAlias = Any
 
 
 class Job(NamedTuple):
-    """A step and its operands. Every array is dense, in the memory order of the job's grid."""
+    """A step and its operands. Every array is dense, in the memory order of the job's grid.
+
+    The last three are named tuples of the step's choosing, which it finds again in its `Site`.
+    """
 
     step: Step
     #: One value for each element.
@@ -40,8 +43,8 @@ class Bags(NamedTuple):
     mean: bool
 
 
-class Graph(Protocol):
-    """A recording of a device's work, which the caller replays without us."""
+class Recording(Protocol):
+    """A graph of a device's work, which the caller replays without us."""
 
     def is_alive(self) -> bool:
         """Whether it may yet be replayed."""
@@ -140,7 +143,7 @@ class Device(ABC):
     def wait(self) -> None:  # noqa: B027
         """Returns once the device has done all that it was asked to."""
 
-    def graph(self) -> Graph | None:
+    def graph(self) -> Recording | None:
         """The graph that is capturing this device's work. Until a replay, none of that has run."""
         return None
 

@@ -6,12 +6,14 @@ is changed, so the consumer owns and frees the memory as usual.
 
 import ctypes
 import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from nbquant._base.dtypes import unsigned
+from nbquant._base.dtypes import UINT8, is_small_float, unsigned
 
 #: The device types whose memory the host can read: its own, and what CUDA or ROCm has pinned.
 HOST_TYPES = (1, 3, 11)
@@ -41,8 +43,8 @@ _NUMPY_CODES = {dtype: _KIND_CODES[dtype.kind] for dtype in map(np.dtype, "?bBhH
 _DTYPES = {(code, 8 * dtype.itemsize): dtype for dtype, code in (_NUMPY_CODES | TYPE_CODES).items()}
 
 
-class Tensor(ctypes.Structure):
-    """`DLTensor`. Strides count elements, and are null for C order."""
+class DLTensor(ctypes.Structure):
+    """Strides count elements, and are null for C order."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -72,7 +74,7 @@ class _VersionedTensor(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", Tensor),
+        ("tensor", DLTensor),
     )
 
 
@@ -84,11 +86,11 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-def tensor_in(capsule: Any) -> Tensor:
+def tensor_in(capsule: Any) -> DLTensor:
     """The description inside a capsule of version 0 or 1. It is valid while the capsule lives."""
     name = _name_of(capsule) if type(capsule).__name__ == "PyCapsule" else None
     if name == b"dltensor":
-        tensor = Tensor.from_address(_pointer_of(capsule, name))
+        tensor = DLTensor.from_address(_pointer_of(capsule, name))
     elif name == b"dltensor_versioned":
         managed = _VersionedTensor.from_address(_pointer_of(capsule, name))
         if managed.version[0] > 1:
@@ -164,3 +166,27 @@ def as_producer(array: np.ndarray) -> Any:
     """A producer of a NumPy array, whose dtype may be one of `TYPE_CODES`."""
     dtype = array.dtype
     return Retagged(array.view(unsigned(dtype)), dtype) if dtype in TYPE_CODES else array
+
+
+def from_dlpack_of(value: Any) -> Callable[[Any], Any] | None:
+    """The function that makes arrays of the same library as `value`, if there is one."""
+    if hasattr(value, "__array_namespace__"):
+        return value.__array_namespace__().from_dlpack
+    return getattr(sys.modules.get(type(value).__module__.partition(".")[0]), "from_dlpack", None)
+
+
+def export_through(
+    from_dlpack: Callable[[Any], Any],
+    array: Any,
+    offer: Callable[[Any], Any] = as_producer,
+) -> Any:
+    if is_small_float(array.dtype):
+        # Libraries refuse a dtype that they lack with errors of every kind.
+        try:
+            return from_dlpack(offer(array))
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            array = array.view(UINT8)
+    try:
+        return from_dlpack(offer(array))
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"the input's library cannot hold {array.dtype}: {error}") from None

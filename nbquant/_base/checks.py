@@ -4,6 +4,7 @@ import math
 import numbers
 import operator
 import reprlib
+import sys
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -61,6 +62,11 @@ def instance(name: str, value: Any, kind: type[_T]) -> _T:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
     return value
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Tests for a class of a module that may be absent, or half imported by another thread."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def foreign_dtype_name(value: Any) -> str | None:

@@ -41,3 +41,8 @@ def unsigned(dtype: np.dtype) -> np.dtype:
 def signed(dtype: np.dtype) -> np.dtype:
     """The signed integer dtype of the same size."""
     return np.dtype(f"i{dtype.itemsize}")
+
+
+def is_small_float(dtype: np.dtype) -> bool:
+    """Whether this is a float of 8 bits or fewer. A library that lacks it gets uint8 bits."""
+    return dtype.itemsize == 1 and dtype.kind not in "iub" and "float" in dtype.name

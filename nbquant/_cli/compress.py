@@ -7,7 +7,7 @@ from collections import Counter
 from nbquant._base.printable import printable
 from nbquant._cli.common import add_scheme_options, progress_bar, swallowed_by_ignore, table
 from nbquant.checkpoint._compress import SHARD_SIZE, Summary, compress
-from nbquant.checkpoint._plan import SCHEMES
+from nbquant.checkpoint._selection import SCHEMES
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _WORST_LAYERS = 5

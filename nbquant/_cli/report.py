@@ -10,7 +10,6 @@ from typing import Any
 
 from nbquant._cli.common import add_scheme_options, progress_bar, swallowed_by_ignore, table
 from nbquant.checkpoint._modules import is_ignored_by
-from nbquant.checkpoint._plan import warn_of_idle_patterns
 from nbquant.checkpoint._report import (
     KNOWN_NAMES,
     Measurement,
@@ -21,6 +20,7 @@ from nbquant.checkpoint._report import (
     totals,
 )
 from nbquant.checkpoint._schemes import Options
+from nbquant.checkpoint._selection import warn_of_idle_patterns
 from nbquant.checkpoint._source import open_source
 from nbquant.checkpoint._tensor import Tensor
 

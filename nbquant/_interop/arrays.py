@@ -10,8 +10,9 @@ import numpy as np
 from nbquant._backend.device import Array, Device, from_memory_order, is_dense
 from nbquant._base import checks
 from nbquant._base.blocks import Granularity, Grid, Order, Shape, grid_of
-from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64, UINT8
-from nbquant._interop.frameworks import check_not_copied, is_instance, is_small_float, library_of
+from nbquant._base.checks import is_instance
+from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64, UINT8, is_small_float
+from nbquant._interop.frameworks import check_not_copied, library_of
 from nbquant.cpu._device import HOST
 
 _NESTINGS = (list, tuple, deque, UserList)
@@ -69,7 +70,7 @@ def _with_items_taken(name: str, items: Any, depth: int = 1) -> Any:
 
 
 def lazy_version(value: Any) -> Any:
-    """The module that works on `value` chunk by chunk if it is a Dask array, else None."""
+    """The module that knows the chunks of `value` if it is a Dask array, else None."""
     if type(value) is not np.ndarray and is_instance(value, "dask.array", "Array"):
         return importlib.import_module("nbquant._interop.dask")
     return None

@@ -6,15 +6,16 @@ No library is imported here: whoever holds one of its arrays has imported it.
 import functools
 import importlib
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from nbquant._backend import dlpack
 from nbquant._backend.device import Array, Device
+from nbquant._backend.dlpack import export_through, from_dlpack_of
 from nbquant._base.blocks import Shape
-from nbquant._base.dtypes import UINT8, unsigned
+from nbquant._base.checks import is_instance
+from nbquant._base.dtypes import UINT8, is_small_float, unsigned
 from nbquant._interop.recycling import recycled_empty
 from nbquant._interop.tensor_checks import TensorChecks, symbolic_tracing_error
 from nbquant.cpu._caches import aligned_empty
@@ -58,30 +59,6 @@ def check_not_copied(out: Any, view: np.ndarray, second_view: np.ndarray) -> Non
             f"out must share its memory, which this {type(out).__name__} does not: "
             "assign the result to it instead"
         )
-
-
-def from_dlpack_of(value: Any) -> Callable[[Any], Any] | None:
-    """The function that makes arrays of the same library as `value`, if there is one."""
-    if hasattr(value, "__array_namespace__"):
-        return value.__array_namespace__().from_dlpack
-    return getattr(sys.modules.get(type(value).__module__.partition(".")[0]), "from_dlpack", None)
-
-
-def export_through(
-    from_dlpack: Callable[[Any], Any],
-    array: Array,
-    offer: Callable[[Array], Any] = dlpack.as_producer,
-) -> Any:
-    if is_small_float(array.dtype):
-        # Libraries refuse a dtype that they lack with errors of every kind.
-        try:
-            return from_dlpack(offer(array))
-        except (BufferError, RuntimeError, TypeError, ValueError):
-            array = array.view(UINT8)
-    try:
-        return from_dlpack(offer(array))
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise TypeError(f"the input's library cannot hold {array.dtype}: {error}") from None
 
 
 class Torch(Library):
@@ -236,19 +213,9 @@ def library_of(value: Any) -> Library | None:
     return _library(_TorchProxy if is_instance(value, "torch.fx", "Proxy") else Library)
 
 
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """Tests for a class of a module that may be absent, or half imported by another thread."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 @functools.cache
 def _library(kind: type[Library]) -> Library:
     return kind()
-
-
-def is_small_float(dtype: np.dtype) -> bool:
-    """Whether this is a float of 8 bits or fewer. A library that lacks it gets uint8 bits."""
-    return dtype.itemsize == 1 and dtype.kind not in "iub" and "float" in dtype.name
 
 
 @functools.cache

@@ -159,10 +159,11 @@ def from_numba(builder: Any, numba_type: Any, value: Any) -> Any:
     if isinstance(numba_type, types.NoneType):
         return None
     if isinstance(numba_type, types.BaseTuple):
-        return tuple(
+        items = (
             from_numba(builder, item, builder.extract_value(value, position))
             for position, item in enumerate(numba_type)
         )
+        return tuple.__new__(getattr(numba_type, "instance_class", tuple), items)
     if isinstance(numba_type, types.Array | types.CPointer):
         dtype = as_dtype(numba_type.dtype)
         dtype = _HALVES.get(dtype, dtype)

@@ -1,11 +1,11 @@
-"""The observer that keeps histograms. `_range_search` reads ranges from them."""
+"""The observer that keeps histograms. `range_search` reads ranges from them."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from nbquant._arithmetic.histogram import HISTOGRAM_UNIT, Add, Histogram, Rebin
+from nbquant._arithmetic.histogram import HISTOGRAM_UNIT, Add, Histogram, Range, Rebin, Widening
 from nbquant._backend.device import Array, Device, Job
 from nbquant._base import checks
 from nbquant._base.blocks import Granularity, Grid, Shape, grid_of
@@ -53,7 +53,7 @@ class HistogramObserver(MergeableObserver):
     @property
     def histogram(self) -> np.ndarray:
         """How many values fell in each of `bins` equal parts of the range, as float64."""
-        return np.asarray(self._device.download(self._current().histogram) / HISTOGRAM_UNIT)
+        return np.asarray(self._ledger.device.download(self._current().histogram) / HISTOGRAM_UNIT)
 
     def _options(self) -> dict[str, Any]:
         return {"bins": self._bins, "method": self._method, "percentile": self._percentile}
@@ -63,7 +63,7 @@ class HistogramObserver(MergeableObserver):
 
     def _after_batch(self, before: State, after: State, source: Source, grid: Grid) -> State:
         device, order = source.device, source.order
-        ends = tuple(device.dense(end.reshape(grid.block_shape), order) for end in after[:2])
+        ends = Range(*(device.dense(end.reshape(grid.block_shape), order) for end in after[:2]))
         (counts,) = device.run(Job(Histogram(self._bins), (source.array,), per_block=ends), grid)
         counts = device.dense(source.per_block(counts, grid, self._bins))
         return self._with_sum(device, after, self._rebinned(device, before, after), counts)
@@ -78,7 +78,7 @@ class HistogramObserver(MergeableObserver):
 
     def _rebinned(self, device: Device, old: State, new: State) -> Array:
         grid = grid_of((old.min.size, self._bins), Granularity(axis=0), None, True)
-        job = Job(Rebin(self._bins), (old.histogram,), per_block=(*old[:2], *new[:2]))
+        job = Job(Rebin(self._bins), (old.histogram,), per_block=Widening(*old[:2], *new[:2]))
         return device.run(job, grid)[0]
 
     def _with_sum(self, device: Device, state: State, *counts: Array) -> State:
@@ -87,6 +87,6 @@ class HistogramObserver(MergeableObserver):
         return state._replace(histogram=total)
 
     def _range(self, state: State) -> tuple[Array, Array]:
-        lo, hi = (self._device.download(end) for end in state[:2])
+        lo, hi = (self._ledger.device.download(end) for end in state[:2])
         lo, hi = search_ranges(self.histogram, lo, hi, self._scheme, self._method, self._percentile)
-        return self._device.upload(lo), self._device.upload(hi)
+        return self._ledger.device.upload(lo), self._ledger.device.upload(hi)

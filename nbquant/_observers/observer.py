@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import threading
 import warnings
@@ -12,31 +13,27 @@ from typing import Any, Self
 import numpy as np
 
 from nbquant._arithmetic.scales import middle
-from nbquant._arithmetic.statistics import Extremes, Observe
+from nbquant._arithmetic.statistics import Averaging, Extremes, Observe
 from nbquant._arithmetic.step import as_operand
-from nbquant._backend.device import Array, Device, Graph, Job, not_capturable
+from nbquant._backend.device import Array, Device, Job
 from nbquant._base import checks
-from nbquant._base.blocks import Grid, Shape
-from nbquant._base.dtypes import FLOAT32, FLOAT64, INT64
+from nbquant._base.blocks import Grid, Shape, grid_of
+from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
 from nbquant._base.eager import eager
-from nbquant._interop.arrays import Source, check_same_device, export_copy, lazy_version
-from nbquant._observers.state import State, checked_state, cloned, overwritten
-from nbquant._ops.choose import qparams_of, scales_from_range
-from nbquant._values.qparams import QParams
-from nbquant._values.scheme import Scheme
+from nbquant._interop.arrays import Source, check_same_device, export_copy, lazy_version, take_typed
+from nbquant._observers.ledger import Ledger
+from nbquant._observers.state import State, checked_state
+from nbquant._ops.choose import scales_from_range
+from nbquant._values.qparams import QParams, qparams_from
+from nbquant._values.scheme import Scheme, recipe_of
 from nbquant.cpu._device import HOST
 
 
 class Observer:
     """The part that all observers share. docs/architecture.md lists the hooks of a subclass."""
 
-    _device: Device = HOST
-    _state: State | None = None
-    #: The graphs that captured a use of the state, and so may read or change it at any time.
-    _graphs: frozenset[Graph] = frozenset()
-
     def __init__(self, scheme: Scheme) -> None:
-        self._scheme = checks.instance("scheme", scheme, Scheme)
+        self._scheme, self._ledger = checks.instance("scheme", scheme, Scheme), Ledger()
         if scheme.clip_search:
             raise ValueError(
                 "scheme must not have clip_search, which needs all the data at once: "
@@ -52,7 +49,7 @@ class Observer:
 
     def reset(self) -> Self:
         """Forgets everything that was observed."""
-        self._store(HOST, None)
+        self._ledger.store(HOST, None, self._empty_state)
         return self
 
     def update(self, x: Any) -> Self:
@@ -61,95 +58,95 @@ class Observer:
         On the CPU they also cause a warning. On a GPU that would wait for the device.
         Threads may share an observer: their updates take turns.
         """
-        lazy = lazy_version(x)
+        observed = self._observed_lazily if lazy_version(x) else self._observed
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            device, state, skipped = lazy.observed(self, x) if lazy else self._observed(x)
+            device, state, skipped = observed(x)
             if skipped:
                 message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-            self._store(device, state)
+            self._ledger.store(device, state, self._empty_state)
         return self
-
-    def _store(self, device: Device, state: State | None) -> None:
-        """Replaces the state, or its values if a graph has its addresses."""
-        self._note_graph(self._device)
-        if self._is_in_graph() and self._state is not None:
-            values = state or self._empty_state(self._state.min.shape)
-            writer = self._device if device.is_host else device
-            device, state = writer, overwritten(writer, self._state, values, device)
-        self._device, self._state = device, state
-
-    def _is_in_graph(self) -> bool:
-        """Whether a replay may use the state, and so change it without a new `State`."""
-        if self._graphs:
-            self._graphs = frozenset(graph for graph in self._graphs if graph.is_alive())
-        return bool(self._graphs)
-
-    def _note_graph(self, device: Device) -> None:
-        """Comes with every use of the state on `device`."""
-        if graph := device.graph():
-            if self._device.is_host:
-                raise not_capturable(
-                    "an observer's first work on a GPU, as each replay would start it afresh",
-                    "update it once before the capture, and reset it afterwards if need be",
-                )
-            self._graphs |= {graph}
 
     @eager
     def _observed(self, x: Any) -> tuple[Device, State | None, int]:
         """The device and the state after a batch, and how many of its values to warn of."""
         source = Source("x", x)
-        device, grid = source.device, source.grid(self._scheme._granularity)
+        device, grid = source.device, source.grid(recipe_of(self._scheme).granularity)
         if not grid.size:
-            return self._device, self._state, 0
+            return self._ledger.device, self._ledger.state, 0
         state = self._state_for(device, grid.scale_shape, "x")
         totals = device.run(Job(Extremes(source.compute_dtype, True, True), (source.array,)), grid)
         batch = State(*(device.dense(source.per_block(total, grid)) for total in totals))
         updated = self._after_batch(state, self._observe(device, state, batch), source, grid)
         return device, updated, int(batch.nonfinite.sum()) if device.is_host else 0
 
+    def _observed_lazily(self, x: Any) -> tuple[Device, State | None, int]:
+        """`_observed`, with all of a Dask array as one batch."""
+        if not self._takes_chunks():
+            raise TypeError(
+                f"x must be in memory, not a Dask array: {type(self).__name__} reads whole "
+                "batches, and defines no _after_chunks"
+            )
+        lazy_version(x).check_call("x", x)
+        take_typed("x", np.zeros(0, x.dtype), COMPUTE_DTYPE)
+        grid = grid_of(x.shape, recipe_of(self._scheme).granularity)
+        if not grid.size:
+            return self._ledger.device, self._ledger.state, 0
+        before = self._state_for(HOST, grid.scale_shape, "x")
+        batch = _reduce(MinMaxObserver(self._scheme), x, grid.scale_shape)
+
+        def reread(start: State) -> State:
+            return _reduce(copy.copy(self).reset(), x, grid.scale_shape, start.min, start.max)
+
+        after = self._after_chunks(before, self._observe(HOST, before, batch), reread)
+        return HOST, after, int(batch.nonfinite.sum())
+
     @property
     @eager
     def min(self) -> Any:
         """The low end of each block's range: +inf until it has seen a finite value."""
-        return export_copy(self._device, self._current().min)
+        return export_copy(self._ledger.device, self._current().min)
 
     @property
     @eager
     def max(self) -> Any:
         """The high end of each block's range: -inf until it has seen a finite value."""
-        return export_copy(self._device, self._current().max)
+        return export_copy(self._ledger.device, self._current().max)
 
     @property
     def nonfinite(self) -> int:
         """How many NaNs and infinities were skipped."""
-        return int(self._device.download(self._current().nonfinite).sum())
+        return int(self._ledger.device.download(self._current().nonfinite).sum())
 
     @eager
     def qparams(self) -> QParams:
         """The scheme's qparams for the range observed. Before any data, a tensor's scale is 1."""
-        scheme = self._scheme
-        if self._state is not None:
-            scales = scales_from_range(self._device, scheme, *self._range(self._current()))
-            return qparams_of(scheme, self._device, scales)
+        scheme, recipe, device = self._scheme, recipe_of(self._scheme), self._ledger.device
+        if self._ledger.state is not None:
+            scales = scales_from_range(device, recipe, *self._range(self._current()))
+            return qparams_from(recipe.scaling(device, scales))
         if scheme.axis is not None or scheme.block is not None:
             raise ValueError("the observer must see data first: it knows no shape for the scale")
-        rule = scheme._rule
-        zero = 0 if rule.format.min <= 0 <= rule.format.max else middle(rule.format)
-        options: dict[str, Any] = {"rounding": rule.rounding, "arithmetic": rule.arithmetic}
-        return QParams(rule.format, 1.0, zero, saturate=rule.saturate, **options)
+        format, options = recipe.rule.format, recipe.rule.options
+        return QParams(
+            format, 1.0, 0 if format.min <= 0 <= format.max else middle(format), **options
+        )
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """What was observed, as new NumPy arrays. It is empty before the first update."""
-        fields = self._state._asdict() if self._state else {}
-        return {k: np.array(self._device.download(v)) for k, v in fields.items() if v is not None}
+        fields = self._ledger.state._asdict() if self._ledger.state else {}
+        return {
+            k: np.array(self._ledger.device.download(v)) for k, v in fields.items() if v is not None
+        }
 
     @eager
     def load_state_dict(self, state: Mapping[str, Any]) -> Self:
         """Replaces what was observed with the `state_dict` of an observer like this one."""
         if not checks.instance("state", state, Mapping):  # type: ignore[type-abstract]
             return self.reset()
-        self._store(HOST, checked_state(state, self._scheme, self._empty_state))
+        self._ledger.store(
+            HOST, checked_state(state, self._scheme, self._empty_state), self._empty_state
+        )
         return self
 
     def _options(self) -> dict[str, Any]:
@@ -158,23 +155,25 @@ class Observer:
 
     def _own_attributes(self) -> dict[str, Any]:
         """The attributes that a subclass or a user added."""
-        common = ("_scheme", "_locks", "_device", "_state", "_graphs")
+        common = ("_scheme", "_locks", "_ledger")
         return {name: value for name, value in vars(self).items() if name not in common}
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self._options()
         rest = {k: v for k, v in self._own_attributes().items() if k.lstrip("_") not in options}
-        return _rebuild, (type(self), self._scheme, options, self.state_dict()), rest or None
+        return (
+            rebuild_observer,
+            (type(self), self._scheme, options, self.state_dict()),
+            rest or None,
+        )
 
     def __copy__(self) -> Self:
         return copy.deepcopy(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         result = memo[id(self)] = type(self).__new__(type(self))
-        vars(result).update(vars(self) | copy.deepcopy(self._own_attributes(), memo), _locks={})
-        # State on the host never changes in place, so copies share it.
-        if not self._device.is_host:
-            result._state, result._graphs = cloned(self._device, self._current()), frozenset()
+        own = copy.deepcopy(self._own_attributes(), memo)
+        vars(result).update(vars(self) | own, _locks={}, _ledger=self._ledger.copy())
         return result
 
     def __repr__(self) -> str:
@@ -186,20 +185,20 @@ class Observer:
         return State(lo, hi, np.zeros(shape, INT64))
 
     def _current(self) -> State:
-        self._note_graph(self._device)
-        return self._state or self._empty_state(())
+        self._ledger.note_use(self._ledger.device)
+        return self._ledger.state or self._empty_state(())
 
     def _state_for(self, device: Device, shape: Shape, name: str) -> State:
         """The state, on the device of new data. State on the host follows the data."""
-        state = self._state or self._empty_state(shape)
+        state = self._ledger.state or self._empty_state(shape)
         if state.min.shape != shape:
             raise ValueError(
                 f"{name} must give scales of shape {state.min.shape} as before, not {shape}"
             )
-        if not self._device.is_host:
-            check_same_device(name, device, self._device)
-        self._note_graph(device)
-        return State(*(None if a is None else device.fetch(a, self._device) for a in state))
+        if not self._ledger.device.is_host:
+            check_same_device(name, device, self._ledger.device)
+        self._ledger.note_use(device)
+        return State(*(None if a is None else device.fetch(a, self._ledger.device) for a in state))
 
     def _observe(
         self, device: Device, state: State, other: State, weight: float | None = None
@@ -207,7 +206,7 @@ class Observer:
         """The union of two ranges, or with `weight` their average."""
         dtype = FLOAT64 if 8 in (state.min.dtype.itemsize, other.min.dtype.itemsize) else FLOAT32
         outputs = tuple(device.empty(state.min.shape, kind) for kind in (dtype, dtype, INT64))
-        uniform = () if weight is None else (as_operand(weight, dtype),)
+        uniform = Averaging(None if weight is None else as_operand(weight, dtype))
         device.map(Job(Observe(dtype), (*state[:3], *other[:3]), outputs, uniform=uniform))
         return State(*outputs)
 
@@ -234,11 +233,55 @@ class Observer:
         return state.min, state.max
 
 
-def _rebuild(
+def ledger_of(observer: Observer) -> Ledger:
+    return observer._ledger
+
+
+def options_of(observer: Observer) -> dict[str, Any]:
+    """The constructor's arguments after the scheme."""
+    return observer._options()
+
+
+def blank_state(observer: Observer, shape: Shape) -> State:
+    return observer._empty_state(shape)
+
+
+def rebuild_observer(
     kind: type[Observer], scheme: Scheme, options: dict[str, Any], state: dict[str, Any]
 ) -> Observer:
     """Pickles refer to this function by name."""
     return kind(scheme, **options).load_state_dict(state)
+
+
+def _reduce(empty: Observer, x: Any, scale_shape: Shape, *start: np.ndarray) -> State:
+    """The state of an `empty` observer after a Dask array. It begins with any range in `start`."""
+    observe, granularity = (
+        functools.partial(_observe_chunk, empty),
+        recipe_of(empty.scheme).granularity,
+    )
+    merged = lazy_version(x).reduce_chunks(observe, _merged, x, granularity, *start)
+    parts = [(index, State(**observer.state_dict())) for index, observer in merged]
+    state, dtype = empty._empty_state(scale_shape), parts[0][1].min.dtype
+    state = state._replace(min=state.min.astype(dtype), max=state.max.astype(dtype))
+    for index, part in parts:
+        for array, piece in zip(state, part, strict=True):
+            if array is not None:
+                array[index] = piece
+    return state
+
+
+def _observe_chunk(empty: Observer, chunk: Any, *start: np.ndarray) -> Observer:
+    observer = copy.copy(empty)
+    if start:
+        lo, hi = (end.copy() for end in start)
+        observer._ledger.state = empty._empty_state(lo.shape)._replace(min=lo, max=hi)
+    # The caller warns of skipped values, once.
+    observer._ledger = Ledger(*observer._observed(chunk)[:2])
+    return observer
+
+
+def _merged(first: MergeableObserver, second: MergeableObserver) -> MergeableObserver:
+    return first.merge(second)
 
 
 class MergeableObserver(Observer):
@@ -247,12 +290,14 @@ class MergeableObserver(Observer):
         checks.instance("other", other, type(self))
         if (other._scheme, other._options()) != (self._scheme, self._options()):
             raise ValueError(f"other must be set up like {self!r}, not {other!r}")
-        if self._state is None or other._state is None:
-            return copy.copy(other if self._state is None else self)
-        result = copy.copy(other if self._device.is_host and not other._device.is_host else self)
-        device, shape = result._device, other._state.min.shape
+        if self._ledger.state is None or other._ledger.state is None:
+            return copy.copy(other if self._ledger.state is None else self)
+        result = copy.copy(
+            other if self._ledger.device.is_host and not other._ledger.device.is_host else self
+        )
+        device, shape = result._ledger.device, other._ledger.state.min.shape
         first, second = (part._state_for(device, shape, "other") for part in (self, other))
-        result._state = self._after_merge(
+        result._ledger.state = self._after_merge(
             device, first, second, self._observe(device, first, second)
         )
         return result

@@ -7,7 +7,7 @@ import numpy as np
 from nbquant._base.formats import Int
 from nbquant._ops.apply import fake_quantize
 from nbquant._ops.choose import choose_qparams
-from nbquant._values.scheme import Scheme
+from nbquant._values.scheme import Scheme, recipe_of
 
 METHODS = ("mse", "percentile", "entropy")
 
@@ -54,7 +54,7 @@ def _suits_pytorch(scheme: Scheme) -> bool:
 
     It also takes any scale to be possible, and each value to go to the nearest code.
     """
-    is_free = scheme._scale_dtype.itemsize > 1 and scheme.min_scale is None
+    is_free = recipe_of(scheme).scale_format.itemsize > 1 and scheme.min_scale is None
     is_directed = scheme.rounding in ("toward_zero", "floor", "ceil")
     is_byte = isinstance(scheme.format, Int) and scheme.format.bits == 8
     return is_byte and is_free and not is_directed

@@ -5,16 +5,20 @@ from typing import Any
 import numpy as np
 
 from nbquant._arithmetic import elementwise
+from nbquant._arithmetic.equation import BlockScale, Shared
 from nbquant._arithmetic.rounding import noise_key
 from nbquant._arithmetic.statistics import IntegerExtremes
 from nbquant._arithmetic.step import as_operand
 from nbquant._backend.device import Array, Device, Job
 from nbquant._base import checks
+from nbquant._base.blocks import grid_of
 from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, UINT8, unsigned
 from nbquant._base.eager import eager
 from nbquant._base.formats import Codebook, Float, Format, Int
 from nbquant._interop.arrays import Source, lazy_version
-from nbquant._values.qparams import QParams
+from nbquant._ops.chunks import fixed_seed, map_chunks
+from nbquant._values.qparams import QParams, scaling_of
+from nbquant._values.scaling import Scaling
 
 #: Up to this size, NumPy's two passes over codes take less time than one threaded kernel.
 _CACHED_BYTES = 4 << 20
@@ -27,11 +31,12 @@ def quantize(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -
     Out of range saturates by sign. NaN stays NaN if the format has it, else gets the lowest code.
     `seed` fixes stochastic rounding, here and in every function that takes one.
     """
-    if lazy := lazy_version(x):
-        return lazy.quantize(x, qp, seed, out)
-    source, step = Source("x", x), elementwise.Quantize(_checked(qp)._rule.method)
+    if lazy_version(x):
+        return map_chunks(quantize, "x", x, qp, out, seed=fixed_seed(seed, qp))
+    source, scaling = Source("x", x), scaling_of(qp)
+    step = elementwise.Quantize(scaling.rule.method)
     codes = source.result(qp.format.dtype, out)
-    _run(step, source, qp, (raw_bits(codes, qp.format),), seed)
+    apply_step(step, source, scaling, (raw_bits(codes, qp.format),), seed)
     return source.deliver(codes, out)
 
 
@@ -42,30 +47,37 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
     Integer and codebook codes may have any integer dtype, and float codes may be unsigned bits.
     Packed bytes are refused, by their shape or their range. On a GPU the latter read as NaN.
     """
-    if lazy := lazy_version(q):
-        return lazy.dequantize(q, qp, dtype, out)
-    format = _checked(qp).format
+    if lazy_version(q):
+        return map_chunks(dequantize, "q", q, qp, out, dtype=dtype)
+    scaling = scaling_of(qp)
+    format = scaling.rule.format
     is_float = isinstance(format, Float)
     source = Source("q", q, {format.dtype: 0, unsigned(format.dtype): 0} if is_float else INTEGERS)
     dtype = source.result_dtype(dtype, out)
-    largest = _largest_byte(format) if _may_be_packed(source, qp) else None
+    largest = _largest_byte(format) if _may_be_packed(source, scaling) else None
     if source.device.is_host:
         _check_stored_codes(source, format, largest)
         largest = None
     y, dtype = source.result(dtype, out), COMPUTE_DTYPE[dtype]
     source.array = raw_bits(source.array, format)
-    _run(elementwise.Dequantize(qp._rule.method, dtype, largest), source, qp, (y,), dtype=dtype)
+    apply_step(
+        elementwise.Dequantize(scaling.rule.method, dtype, largest),
+        source,
+        scaling,
+        (y,),
+        dtype=dtype,
+    )
     return source.deliver(y, out)
 
 
-def _may_be_packed(source: Source, qp: QParams) -> bool:
+def _may_be_packed(source: Source, scaling: Scaling) -> bool:
     """Whether codes are to be checked for being bytes of `pack`. A codebook's always are."""
-    format = qp.format
+    format = scaling.rule.format
     if source.array.dtype != UINT8 or isinstance(format, Codebook):
         return False
     # Packed rows of these are half as long or less, and would not fit several scales a row.
     is_narrow = format.bits <= 4 and format.dtype == UINT8
-    return not (is_narrow and source.grid(qp._granularity).block_shape[-1:] > (1,))
+    return not (is_narrow and source.grid(scaling.granularity).block_shape[-1:] > (1,))
 
 
 def _largest_byte(format: Format) -> int | None:
@@ -92,29 +104,31 @@ def fake_quantize(
 
     With `return_mask`, also returns `gradient_mask(x, qp)` from the same pass.
     """
-    if lazy := lazy_version(x):
-        return lazy.fake_quantize(x, qp, return_mask, seed, out)
-    source = Source("x", x)
-    step = elementwise.FakeQuantize(
-        _checked(qp)._rule.method, checks.flag("return_mask", return_mask)
-    )
+    return_mask = checks.flag("return_mask", return_mask)
+    if lazy_version(x):
+        seed = fixed_seed(seed, qp)
+        y = map_chunks(fake_quantize, "x", x, qp, out, seed=seed)
+        return (y, gradient_mask(x, qp, seed=seed)) if return_mask else y
+    source, scaling = Source("x", x), scaling_of(qp)
+    step = elementwise.RoundTrip(scaling.rule.method, return_mask)
     y = source.result(source.array.dtype, out)
     if not return_mask:
-        _run(step, source, qp, (y,), seed)
+        apply_step(step, source, scaling, (y,), seed)
         return source.deliver(y, out)
     mask = source.result(BOOL)
-    _run(step, source, qp, (y, mask), seed)
+    apply_step(step, source, scaling, (y, mask), seed)
     return source.deliver(y, out), source.deliver(mask)
 
 
 @eager
 def gradient_mask(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -> Any:
     """True where the clamp changed nothing, and False for NaN."""
-    if lazy := lazy_version(x):
-        return lazy.gradient_mask(x, qp, seed, out)
-    source, step = Source("x", x), elementwise.GradientMask(_checked(qp)._rule.method)
+    if lazy_version(x):
+        return map_chunks(gradient_mask, "x", x, qp, out, seed=fixed_seed(seed, qp))
+    source, scaling = Source("x", x), scaling_of(qp)
+    step = elementwise.GradientMask(scaling.rule.method)
     mask = source.result(BOOL, out)
-    _run(step, source, qp, (mask,), seed)
+    apply_step(step, source, scaling, (mask,), seed)
     return source.deliver(mask, out)
 
 
@@ -133,10 +147,11 @@ def fake_quantize_backward(
     dy: Any, x: Any, qp: QParams, *, seed: int | None = None, out: Any = None
 ) -> Any:
     """The straight-through estimator: `apply_mask(dy, gradient_mask(x, qp))` in one pass."""
-    source, step = Source("x", x), elementwise.StraightThrough(_checked(qp)._rule.method)
+    source, scaling = Source("x", x), scaling_of(qp)
+    step = elementwise.StraightThrough(scaling.rule.method)
     dy = source.companion("dy", dy, COMPUTE_DTYPE)
     dx = source.result(dy.dtype, out)
-    _run(step, source, qp, (dx,), seed, (dy,))
+    apply_step(step, source, scaling, (dx,), seed, (dy,))
     return source.deliver(dx, out)
 
 
@@ -149,38 +164,35 @@ def learnable_backward(
     The last two have the shape of the scale, are multiplied by `grad_factor`, and are float32, or
     float64 if `x` is. They are the same on any number of threads.
     """
-    source = Source("x", x)
-    step = elementwise.LearnableBackward(_checked(qp)._rule.method, source.compute_dtype)
+    source, scaling = Source("x", x), scaling_of(qp)
+    step = elementwise.LearnableBackward(scaling.rule.method, source.compute_dtype)
     factor = as_operand(checks.finite("grad_factor", grad_factor), source.compute_dtype)
     dy = source.companion("dy", dy, COMPUTE_DTYPE)
     dx = source.result(dy.dtype)
-    sums = _run(step, source, qp, (dx,), seed, (dy,), (factor,))
-    grid = source.grid(qp._granularity)
+    sums = apply_step(step, source, scaling, (dx,), seed, (dy,), factor)
+    grid = source.grid(scaling.granularity)
     dscale, dzero = (source.deliver(source.per_block(total, grid)) for total in sums)
     return source.deliver(dx), dscale, dzero
 
 
-def _checked(qp: Any) -> QParams:
-    return checks.instance("qp", qp, QParams)
-
-
-def _run(
+def apply_step(
     step: elementwise.RuleStep,
     source: Source,
-    qp: QParams,
+    scaling: Scaling,
     outputs: tuple[Array, ...],
     seed: int | None = None,
     more_inputs: tuple[Array, ...] = (),
-    more_params: tuple[int, ...] = (),
+    factor: int | None = None,
     dtype: np.dtype | None = None,
 ) -> tuple[Array, ...]:
-    """`dtype` is what the step computes in, if not what the source does."""
-    grid = source.grid(qp._granularity, step.indexed)
-    scale, zero, tensor_scale = qp._for_grid(source.device, grid, source.order)
-    uniform = (tensor_scale, key_for(step, seed, source.device), *more_params)
-    operands = qp._rule.operands(source.device, source.compute_dtype if dtype is None else dtype)
-    job = Job(step, (source.array, *more_inputs), outputs, (scale, zero), uniform, operands)
-    return source.device.run(job, grid)
+    """Returns the step's totals. `dtype` is what it computes in, if not what the source does."""
+    device, indexed, (whole, origin) = source.device, step.indexed, scaling.chunk
+    grid = grid_of(source.array.shape, scaling.granularity, source.order, indexed, whole)
+    scale, zero, tensor_scale = scaling.for_grid(device, grid, source.order)
+    shared = Shared(tensor_scale, key_for(step, seed, device), origin if indexed else None, factor)
+    operands = scaling.rule.operands(device, source.compute_dtype if dtype is None else dtype)
+    inputs = (source.array, *more_inputs)
+    return device.run(Job(step, inputs, outputs, BlockScale(scale, zero), shared, operands), grid)
 
 
 def key_for(step: elementwise.RuleStep, seed: int | None, device: Device) -> int | None:

@@ -15,10 +15,10 @@ from nbquant._base.formats import Float
 from nbquant._base.printable import one_line_errors
 from nbquant._interop.arrays import take, take_typed
 from nbquant._observers.histogram import HistogramObserver
-from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver, Observer
+from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver, Observer, options_of
 from nbquant._saving.archive import Reader, Writer, reading
 from nbquant._values.descriptions import format_fields, format_from
-from nbquant._values.qparams import QParams, Quantized
+from nbquant._values.qparams import QParams, Quantized, scaling_of
 from nbquant._values.scheme import Scheme
 
 _OBSERVERS: dict[str, type[Observer]] = {
@@ -71,7 +71,7 @@ def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
         _check_codes(f"the codes of {name!r}", value.codes, qparams)
         return {"type": "Quantized", "parts": parts(codes=value.codes, qparams=qparams)}
     if isinstance(value, QParams):
-        (format, stored_scale, zero_point), options = value._state()
+        (format, stored_scale, zero_point), options = scaling_of(value).arguments()
         arrays = parts(
             stored_scale=stored_scale,
             zero_point=np.asarray(zero_point),
@@ -92,7 +92,7 @@ def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
         }
     if type(value) in _OBSERVERS.values():
         state = parts(scheme=value.scheme, **value.state_dict())
-        return {"type": kind, "options": value._options(), "parts": state}
+        return {"type": kind, "options": options_of(value), "parts": state}
     device, array = take(repr(name), value)
     if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
         raise TypeError(
@@ -117,8 +117,9 @@ def _check_codes(name: str, codes: Any, qparams: QParams) -> None:
 
 
 def _misfit(shape: Shape, qparams: QParams) -> str | None:
+    scaling = scaling_of(qparams)
     try:
-        qparams._check_fits(grid_of(shape, qparams._granularity))
+        scaling.check_fits(grid_of(shape, scaling.granularity))
     except ValueError as error:
         return str(error)
     return None

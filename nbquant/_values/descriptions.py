@@ -28,8 +28,8 @@ def format_from(type: str, **fields: Any) -> Format:
 @functools.lru_cache(maxsize=1024)
 def settings_text(rule: Rule, granularity: Granularity) -> str:
     """All of `QParams` but its arrays. Exported graphs hold this text, so its keys must stay."""
-    options = {name: getattr(rule, name) for name in ("rounding", "arithmetic", "saturate")}
-    return json.dumps({"format": format_fields(rule.format), **options, **granularity._asdict()})
+    fields = {"format": format_fields(rule.format), **rule.options, **granularity._asdict()}
+    return json.dumps(fields)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from nbquant._arithmetic.scales import StoreScale, WholeScale, zero_point_dtype
-from nbquant._backend.device import Array, Device, Job
+from nbquant._arithmetic.scales import zero_point_dtype
+from nbquant._backend.device import Array, Device
 from nbquant._base import checks
-from nbquant._base.blocks import Block, Granularity, Grid, Order
+from nbquant._base.blocks import Block, Granularity
 from nbquant._base.dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, UINT8
 from nbquant._base.eager import eager
 from nbquant._base.float_mode import with_subnormals
 from nbquant._base.formats import BY_DTYPE, Format, FormatLike, as_format
 from nbquant._interop.arrays import export_copy, take
 from nbquant._values import scale_checks
-from nbquant._values.descriptions import settings_text
 from nbquant._values.rule import Rule, checked_rule
+from nbquant._values.scaling import Scales, Scaling
 from nbquant.cpu._device import HOST
 
 SCALE_FORMATS: tuple[np.dtype, ...] = (
@@ -30,17 +29,6 @@ SCALE_FORMATS: tuple[np.dtype, ...] = (
 )
 
 
-class Scales(NamedTuple):
-    """The arrays of a `QParams`, all on one device."""
-
-    #: float32, in the public shape of the scale.
-    block: Array
-    #: The same shape. None stands for integer zeros.
-    zero: Array | None = None
-    #: One float32 that multiplies every block's scale.
-    tensor: Array | None = None
-
-
 class QParams:
     """A format, scales and zero points, and how to round. Immutable, and validated once.
 
@@ -50,23 +38,8 @@ class QParams:
     a float format becomes infinite, or NaN if the format has no infinity.
     """
 
-    __slots__ = (
-        "_copies",
-        "_granularity",
-        "_home",
-        "_portable",
-        "_rule",
-        "_scale_format",
-        "_scales",
-    )
-    _rule: Rule
-    _granularity: Granularity
-    _scale_format: np.dtype
-    _home: Device
-    _scales: Scales
-    _copies: dict[Hashable, tuple[Array | None, ...]]
-    #: The settings as text, and the arrays: plain attributes, for `torch.compile` to read.
-    _portable: tuple[str, tuple[Any, ...]]
+    __slots__ = ("_scaling",)
+    _scaling: Scaling
 
     @eager
     def __init__(
@@ -83,7 +56,10 @@ class QParams:
     ) -> None:
         rule = checked_rule(as_format(format), rounding, arithmetic, saturate)
         home, scale = scale_checks.host_numbers("scale", scale)
-        self._validate(rule, Granularity.checked(axis, block), FLOAT32, home, scale, zero_point)
+        scaling = _validated(
+            rule, Granularity.checked(axis, block), FLOAT32, home, scale, zero_point
+        )
+        object.__setattr__(self, "_scaling", scaling)
 
     @classmethod
     @eager
@@ -109,189 +85,82 @@ class QParams:
         scale = scale.view(E8M0) if scale.dtype == UINT8 else scale
         scale_format = checks.dtype("stored_scale's dtype", scale.dtype, SCALE_FORMATS)
         granularity = Granularity.checked(axis, block)
-        result = cls.__new__(cls)
-        result._validate(rule, granularity, scale_format, home, scale, zero_point, tensor_scale)
-        return result
-
-    @classmethod
-    def _trusted(
-        cls,
-        rule: Rule,
-        granularity: Granularity,
-        scale_format: np.dtype,
-        home: Device,
-        scales: Scales,
-    ) -> QParams:
-        """Wraps arrays that a kernel chose, without reading or copying them."""
-        result = cls.__new__(cls)
-        result._assign(rule, granularity, scale_format, home, scales)
-        return result
-
-    def _assign(
-        self,
-        rule: Rule,
-        granularity: Granularity,
-        scale_format: np.dtype,
-        home: Device,
-        scales: Scales,
-    ) -> None:
-        arrays = [a if a is None else home.for_tracing(a) for a in scales]
-        portable = settings_text(rule, granularity), tuple(arrays)
-        fields = ({home.name: scales}, granularity, home, portable, rule, scale_format, scales)
-        for name, value in zip(QParams.__slots__, fields, strict=True):
-            object.__setattr__(self, name, value)
-
-    @with_subnormals()
-    def _validate(
-        self,
-        rule: Rule,
-        granularity: Granularity,
-        scale_format: np.dtype,
-        home: Device,
-        scale: np.ndarray,
-        zero_point: Any,
-        tensor_scale: Any = None,
-    ) -> None:
-        scale_checks.check_rank(scale, granularity)
-        scale = scale_checks.positive_float32("scale", scale, allow_nan=scale_format == E8M0)
-        if tensor_scale is not None:
-            tensor_scale = scale_checks.host_numbers("tensor_scale", tensor_scale)[1]
-            if tensor_scale.size != 1:
-                raise ValueError(f"tensor_scale must be one number, not shape {tensor_scale.shape}")
-            tensor_scale = scale_checks.positive_float32("tensor_scale", tensor_scale.reshape(()))
-        scale_checks.check_usable(rule, scale, tensor_scale)
-        arrays = (
-            scale,
-            scale_checks.zero_points(rule.format, zero_point, scale.shape),
-            tensor_scale,
-        )
-        scales = Scales(*(None if array is None else home.upload(array) for array in arrays))
-        self._assign(rule, granularity, scale_format, home, scales)
+        scaling = _validated(rule, granularity, scale_format, home, scale, zero_point, tensor_scale)
+        return qparams_from(scaling, cls)
 
     @property
     def format(self) -> Format:
-        return self._rule.format
+        return self._scaling.rule.format
 
     @property
     @eager
     def scale(self) -> Any:
         """Each block's scale, as float32, with the tensor scale multiplied in."""
-        return self._exported(self._whole_scale())
+        return self._exported(self._scaling.whole_scale())
 
     @property
     @eager
     def zero_point(self) -> Any:
         """In the shape of the scale: integers, unless they were given or chosen as floats."""
-        zero = self._scales.zero
+        zero = self._scaling.scales.zero
         if zero is not None:
             return self._exported(zero)
-        zeros = np.zeros(self._scales.block.shape, zero_point_dtype(self.format))
-        return self._home.export(self._home.upload(zeros))
+        zeros = np.zeros(self._scaling.scales.block.shape, zero_point_dtype(self.format))
+        return self._scaling.home.export(self._scaling.home.upload(zeros))
 
     @property
     @eager
     def stored_scale(self) -> Any:
         """Each block's scale as `scale_format`. `scale` is this times `tensor_scale`."""
-        dtype = self._scale_format
-        stored = self._mapped_scale(Job(StoreScale(dtype), ()), dtype)
-        result = self._home.export(stored)
+        dtype, stored = self._scaling.scale_format, self._scaling.stored_scale()
+        result = self._scaling.home.export(stored)
         # A library that lacks the dtype would get bits, which `from_stored` takes for E8M0.
         is_exact = dtype == E8M0 or take("stored_scale", result)[1].dtype == dtype
-        return result if is_exact else self._home.download(stored)
+        return result if is_exact else self._scaling.home.download(stored)
 
     @property
     @eager
     def tensor_scale(self) -> Any:
         """The 0-d float32 factor of two-level formats such as NVFP4, or None."""
-        tensor = self._scales.tensor
+        tensor = self._scaling.scales.tensor
         return None if tensor is None else self._exported(tensor)
 
     @property
     def scale_format(self) -> str:
-        return self._scale_format.name
+        return self._scaling.scale_format.name
 
     @property
     def axis(self) -> int | None:
-        return self._granularity.axis
+        return self._scaling.granularity.axis
 
     @property
     def block(self) -> Block:
-        return self._granularity.block
+        return self._scaling.granularity.block
 
     @property
     def rounding(self) -> str:
-        return self._rule.rounding
+        return self._scaling.rule.rounding
 
     @property
     def arithmetic(self) -> str:
-        return self._rule.arithmetic
+        return self._scaling.rule.arithmetic
 
     @property
     def saturate(self) -> bool:
-        return self._rule.saturate
+        return self._scaling.rule.saturate
 
     def _exported(self, array: Array) -> Any:
-        if self._home is not HOST:
-            return export_copy(self._home, array)
+        if self._scaling.home is not HOST:
+            return export_copy(self._scaling.home, array)
         view = array.view()
         view.flags.writeable = False
         return view
 
-    def _whole_scale(self) -> Array:
-        block, _, tensor = self._scales
-        if tensor is None:
-            return block
-        return self._mapped_scale(Job(WholeScale(), (), uniform=(tensor,)), FLOAT32)
-
-    def _mapped_scale(self, job: Job, dtype: np.dtype) -> Array:
-        block = self._home.dense(self._scales.block)
-        result = self._home.empty(block.shape, dtype)
-        self._home.map(job._replace(inputs=(block,), outputs=(result,)))
-        return result
-
-    def _on(self, device: Device) -> Scales:
-        """The arrays on `device`, where they are copied once, for its library to read."""
-        scales = Scales(*device.fetch_once(self._scales, self._home, self._copies))
-        for array in scales:
-            if array is not None:
-                device.lend(array)
-        return scales
-
-    def _check_fits(self, grid: Grid) -> None:
-        if self._scales.block.shape != grid.scale_shape:
-            raise ValueError(
-                f"scale must have shape {grid.scale_shape} for this input with axis={self.axis} "
-                f"and block={self.block}, not {self._scales.block.shape}"
-            )
-
-    def _for_grid(self, device: Device, grid: Grid, order: Order) -> tuple[Array, ...]:
-        """The arrays as the operands of a job."""
-        self._check_fits(grid)
-        if grid.blocks == 1 and self._home.is_host:
-            return self._scales
-        scales: tuple[Array, ...] = device.fetch_once(self._scales, self._home, self._copies)
-        block, zero, tensor = scales
-        if block.ndim < 2:
-            return scales
-        return Scales(
-            device.dense(block, order), zero if zero is None else device.dense(zero, order), tensor
-        )
-
-    def _state(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments of `from_stored` that rebuild these qparams, on the host."""
-        block, zero, tensor = (None if a is None else self._home.download(a) for a in self._scales)
-        stored = np.asarray(block, order="C").astype(self._scale_format)
-        options = {name: getattr(self, name) for name in _OPTIONS}
-        return (self.format, stored, 0 if zero is None else zero), {
-            "tensor_scale": tensor,
-            **options,
-        }
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, self._state()
+        return rebuild_qparams, self._scaling.arguments()
 
     def _key(self) -> tuple[Any, ...]:
-        (format, stored, zero), options = self._state()
+        (format, stored, zero), options = self._scaling.arguments()
         tensor = options.pop("tensor_scale")
         zero = np.broadcast_to(np.asarray(zero, FLOAT64) + 0, stored.shape)
         arrays = (stored.dtype, stored.shape, stored.tobytes(), zero.tobytes())
@@ -311,8 +180,11 @@ class QParams:
 
     def __repr__(self) -> str:
         fields = [repr(self.format)]
-        scale, zero = self._home.download(self._whole_scale()), self._scales.zero
-        zero = np.zeros(scale.shape, int) if zero is None else self._home.download(zero)
+        scale, zero = (
+            self._scaling.home.download(self._scaling.whole_scale()),
+            self._scaling.scales.zero,
+        )
+        zero = np.zeros(scale.shape, int) if zero is None else self._scaling.home.download(zero)
         for name, values in ("scale", scale), ("zero_point", zero):
             fields.append(f"{name}={values if values.size <= 4 else f'<{values.shape} array>'!s}")
         for name, default in _OPTIONS.items():
@@ -330,7 +202,45 @@ _OPTIONS = {
 }
 
 
-def _rebuild(arguments: tuple[Any, ...], options: dict[str, Any]) -> QParams:
+def scaling_of(qp: Any, name: str = "qp") -> Scaling:
+    """The record inside an argument that must be a `QParams`."""
+    return checks.instance(name, qp, QParams)._scaling
+
+
+def qparams_from(scaling: Scaling, kind: type[QParams] = QParams) -> QParams:
+    result = kind.__new__(kind)
+    object.__setattr__(result, "_scaling", scaling)
+    return result
+
+
+@with_subnormals()
+def _validated(
+    rule: Rule,
+    granularity: Granularity,
+    scale_format: np.dtype,
+    home: Device,
+    scale: np.ndarray,
+    zero_point: Any,
+    tensor_scale: Any = None,
+) -> Scaling:
+    scale_checks.check_rank(scale, granularity)
+    scale = scale_checks.positive_float32("scale", scale, allow_nan=scale_format == E8M0)
+    if tensor_scale is not None:
+        tensor_scale = scale_checks.host_numbers("tensor_scale", tensor_scale)[1]
+        if tensor_scale.size != 1:
+            raise ValueError(f"tensor_scale must be one number, not shape {tensor_scale.shape}")
+        tensor_scale = scale_checks.positive_float32("tensor_scale", tensor_scale.reshape(()))
+    scale_checks.check_usable(rule, scale, tensor_scale)
+    arrays = (
+        scale,
+        scale_checks.zero_points(rule.format, zero_point, scale.shape),
+        tensor_scale,
+    )
+    scales = Scales(*(None if array is None else home.upload(array) for array in arrays))
+    return Scaling(rule, granularity, scale_format, home, scales)
+
+
+def rebuild_qparams(arguments: tuple[Any, ...], options: dict[str, Any]) -> QParams:
     """Pickles refer to this function by name."""
     return QParams.from_stored(*arguments, **options)
 

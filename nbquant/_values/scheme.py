@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from nbquant._arithmetic.scales import MAPPINGS, SCALE_RULES, Choose, Limits, middle, reach
-from nbquant._arithmetic.statistics import Extremes, LargestMagnitude
-from nbquant._arithmetic.step import Step, as_operand
+from nbquant._arithmetic.scales import MAPPINGS, SCALE_RULES, Choose
 from nbquant._base import checks
 from nbquant._base.blocks import Block, Granularity
 from nbquant._base.dtypes import E8M0
-from nbquant._base.float_mode import with_subnormals
 from nbquant._base.formats import Format, FormatLike, Int, as_format
 from nbquant._values.qparams import SCALE_FORMATS
-from nbquant._values.rule import Rule, checked_rule
-
-_SMALLEST_NORMAL = 2.0**-126
+from nbquant._values.recipe import Recipe
+from nbquant._values.rule import checked_rule
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -103,19 +97,20 @@ class Scheme:
     def _check_combination(self) -> None:
         if self.reduce_range and not (isinstance(self.format, Int) and self.format.bits > 1):
             raise ValueError(f"reduce_range needs integers of 2 bits or more, not {self.format}")
-        if self.scale_rule != "floor" and self._scale_dtype != E8M0:
+        recipe = self._recipe
+        if self.scale_rule != "floor" and recipe.scale_format != E8M0:
             raise ValueError(f"scale_rule needs scale_format='{E8M0}', not {self.scale_format!r}")
         if self.tensor_scale is True and (
-            self.mapping != "symmetric" or self._largest_scale > 2**16
+            self.mapping != "symmetric" or recipe.largest_scale > 2**16
         ):
             raise ValueError(
                 "tensor_scale=True needs the symmetric mapping and a float8 or float16 "
                 f"scale_format with a mantissa, not {self.mapping!r} and {self.scale_format!r}"
             )
-        if self._smallest_scale > self._largest_scale:
+        if recipe.smallest_scale > recipe.largest_scale:
             raise ValueError(
-                f"min_scale must be at most {self._largest_scale:g} for {self.scale_format}, "
-                f"not {self._smallest_scale:g}"
+                f"min_scale must be at most {recipe.largest_scale:g} for {self.scale_format}, "
+                f"not {recipe.smallest_scale:g}"
             )
 
     def replace(self, **changes: Any) -> Scheme:
@@ -142,75 +137,23 @@ class Scheme:
         return f"Scheme({', '.join(arguments)})"
 
     @cached_property
-    def _granularity(self) -> Granularity:
-        return Granularity(self.axis, self.block)
-
-    @cached_property
-    def _scale_dtype(self) -> np.dtype:
-        return np.dtype(self.scale_format)
-
-    @property
-    def _largest_scale(self) -> float:
-        return float(ml_dtypes.finfo(self._scale_dtype).max)
-
-    @cached_property
-    def _rule(self) -> Rule:
+    def _recipe(self) -> Recipe:
         format = self.format
         if self.reduce_range and isinstance(format, Int):
             format = Int.between(format.min // 2, format.max // 2)
-        return checked_rule(format, self.rounding, self.arithmetic, self.saturate)
-
-    @cached_property
-    def _choose(self) -> Choose:
-        return Choose.of(self._rule.format, self.mapping, self._scale_dtype, self.scale_rule)
-
-    @cached_property
-    def _limits_by_dtype(self) -> dict[np.dtype, Limits]:
-        return {}
-
-    def _limits(self, dtype: np.dtype) -> Limits:
-        """The operands of `_choose`, for statistics of `dtype`."""
-        if dtype not in self._limits_by_dtype:
-            format = self._rule.format
-            if self.mapping == "symmetric" and middle(format) % 1 and abs(middle(format)) > 2**23:
-                raise ValueError(f"the middle of {format} must be a float32, for its zero point")
-            with with_subnormals():
-                limits = Limits.of(format, self._choose, self._smallest_scale, dtype)
-            self._limits_by_dtype[dtype] = limits
-        return self._limits_by_dtype[dtype]
-
-    @cached_property
-    @with_subnormals()
-    def _smallest_scale(self) -> float:
-        """`min_scale` or its default, raised to a usable value of the scale format."""
-        plain = self._scale_dtype != E8M0 and self.tensor_scale is False
-        wanted = self.min_scale or (2.0**-23 if isinstance(self.format, Int) and plain else 0.0)
-        # A whole scale must not underflow, nor its reciprocal overflow.
-        usable = 2.0**-149 if self.arithmetic == "divide" else _SMALLEST_NORMAL
-        if not isinstance(self.tensor_scale, bool):
-            usable /= self.tensor_scale
-        limits = ml_dtypes.finfo(self._scale_dtype)
-        lowest = max(
-            float(limits.smallest_subnormal), 0 if self._scale_dtype == E8M0 else _SMALLEST_NORMAL
+        return Recipe(
+            checked_rule(format, self.rounding, self.arithmetic, self.saturate),
+            Granularity(self.axis, self.block),
+            Choose.of(format, self.mapping, np.dtype(self.scale_format), self.scale_rule),
+            self.min_scale,
+            self.tensor_scale,
+            self.clip_search,
         )
-        wanted = max(wanted, usable, lowest)
-        exponent = max(math.frexp(wanted)[1] - 1, limits.minexp)
-        spacing = math.ldexp(1, exponent - limits.nmant)
-        return math.ceil(wanted / spacing) * spacing
 
-    @np.errstate(over="ignore")
-    def _tensor_scale_limits(self, dtype: np.dtype) -> tuple[int, int]:
-        """The operands of `ChooseTensorScale`."""
-        divisor = reach(self._rule.format) * self._largest_scale
-        smallest = _SMALLEST_NORMAL / min(self._smallest_scale, 1)
-        return as_operand(divisor, dtype), as_operand(smallest, dtype)
 
-    def _statistic(self, dtype: np.dtype) -> Step:
-        """The reduction that the choice of scales starts from."""
-        if self.mapping != "symmetric":
-            return Extremes(dtype)
-        is_mx = self.block is not None and self._scale_dtype == E8M0
-        return LargestMagnitude(dtype, not is_mx)
+def recipe_of(scheme: Any) -> Recipe:
+    """The record inside an argument that must be a `Scheme`."""
+    return checks.instance("scheme", scheme, Scheme)._recipe
 
 
 def _mx(format: str, **options: Any) -> Scheme:

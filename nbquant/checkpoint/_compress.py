@@ -14,7 +14,7 @@ import numpy as np
 import nbquant as nq
 from nbquant._base import checks
 from nbquant._base.printable import one_line_errors
-from nbquant.checkpoint import _output, _plan, _storage
+from nbquant.checkpoint import _output, _selection, _storage
 from nbquant.checkpoint._files import CONFIG_LIMITS, check_readable, read_json
 from nbquant.checkpoint._modules import MODELS_THAT_LOAD_PACKED, fused_name, ignore_list, module_of
 from nbquant.checkpoint._schemes import PRESETS, GroupSize, Options
@@ -62,7 +62,7 @@ def compress(
     `OSError`, and any failure leaves `out` as it was.
     """
     name, options = str(scheme).lower(), Options(group_size, asymmetric, clip_search)
-    _plan.check_choices(name, options)
+    _selection.check_choices(name, options)
     force, patterns = checks.flag("force", force), _patterns(ignore)
     if not (progress is None or callable(progress)):
         raise TypeError(f"progress must be a function or None, not {progress!r}")
@@ -73,8 +73,8 @@ def compress(
     if model.folder is None:
         raise ValueError(f"{source} is a single file: give the folder with the model's {CONFIG}")
     config = read_json(model.folder / CONFIG, CONFIG_LIMITS)
-    _plan.check_unquantized(model.tensors, config, model.folder / CONFIG)
-    plan = _plan.make_plan(model.tensors, config, name, options, patterns)
+    _selection.check_unquantized(model.tensors, config, model.folder / CONFIG)
+    selection = _selection.select(model.tensors, config, name, options, patterns)
     companions = side_files(model.folder)
     for path in companions:
         check_readable(path)
@@ -86,18 +86,20 @@ def compress(
     destination.check_replaceable()
 
     snr_db: dict[str, float] = {}
-    config = _new_config(config, plan, name)
+    config = _new_config(config, selection, name)
     with _output.staged(destination) as folder:
         tensors = _with_progress(model.tensors, progress) if progress else model.tensors
-        _output.write_weights(folder, _converted(tensors, plan, snr_db), shard_size)
+        _output.write_weights(folder, _converted(tensors, selection, snr_db), shard_size)
         bytes_after = _total_size(folder.glob("*.safetensors"))
         for copy, path in copies.items():
             _output.copy_side_file(path, folder / copy)
         # Last, so that what a killed process leaves behind cannot be loaded.
         _output.write_json(folder / CONFIG, config)
-    kept = {tensor.name: reason for tensor, reason in plan.kept.items()}
+    kept = {tensor.name: reason for tensor, reason in selection.kept.items()}
     seconds = time.perf_counter() - start
-    return Summary(plan.scheme, _total_size(model.weight_files), bytes_after, seconds, snr_db, kept)
+    return Summary(
+        selection.scheme, _total_size(model.weight_files), bytes_after, seconds, snr_db, kept
+    )
 
 
 def _patterns(ignore: Any) -> list[str]:
@@ -108,33 +110,35 @@ def _patterns(ignore: Any) -> list[str]:
     return patterns
 
 
-def _new_config(config: dict[str, Any], plan: _plan.Plan, name: str) -> dict[str, Any]:
-    ignored = ignore_list(list(plan.kept), plan.layers)
+def _new_config(
+    config: dict[str, Any], selection: _selection.Selection, name: str
+) -> dict[str, Any]:
+    ignored = ignore_list(list(selection.kept), selection.layers)
     loads_packed = config.get("model_type") in MODELS_THAT_LOAD_PACKED
-    quantization = _storage.quantization_config(plan.scheme, ignored, loads_packed)
+    quantization = _storage.quantization_config(selection.scheme, ignored, loads_packed)
     config = config | {"quantization_config": quantization}
-    if name in PRESETS and plan.dtype != "bfloat16":
+    if name in PRESETS and selection.dtype != "bfloat16":
         # In any other type, the model's first matrix product would fail.
         config.update(dtype="bfloat16", torch_dtype="bfloat16")
         warnings.warn(
             f"transformers expands {name} only to bfloat16, so the new config asks for that "
-            f"instead of {plan.dtype}",
+            f"instead of {selection.dtype}",
             stacklevel=4,
         )
     return config
 
 
 def _converted(
-    tensors: Iterable[Tensor], plan: _plan.Plan, snr_db: dict[str, float]
+    tensors: Iterable[Tensor], selection: _selection.Selection, snr_db: dict[str, float]
 ) -> Iterator[dict[str, np.ndarray]]:
     """Yields what is stored for each tensor, and records each layer's error in `snr_db`."""
-    magnitudes = _SharedMagnitudes(plan.layers) if plan.scheme.tensor_scale else None
+    magnitudes = _SharedMagnitudes(selection.layers) if selection.scheme.tensor_scale else None
     for tensor in tensors:
-        if tensor in plan.kept:
+        if tensor in selection.kept:
             yield {tensor.name: _without_nan(tensor)}
             continue
         largest = magnitudes.of(tensor) if magnitudes else None
-        stored, lost = _storage.store(tensor.read(), plan.scheme, largest)
+        stored, lost = _storage.store(tensor.read(), selection.scheme, largest)
         if not math.isfinite(lost.signal):
             raise _bad_value(tensor, ~np.isfinite(tensor.read()))
         snr_db[module_of(tensor)] = lost.snr_db

@@ -39,7 +39,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclass(frozen=True)
-class Source:
+class Model:
     #: None for a file that is not the whole of a model.
     folder: Path | None
     weight_files: list[Path]
@@ -49,7 +49,7 @@ class Source:
 
 def open_source(
     source: str | os.PathLike[str], is_ignored: Callable[[str], bool] = lambda name: False
-) -> Source:
+) -> Model:
     """Reads and checks every header, but no weights. An ignored entry of an `.npz` stays shut."""
     path = _locate(source)
     folder = path if path.is_dir() else path.parent if path.name in (WEIGHTS, INDEX) else None
@@ -67,7 +67,7 @@ def open_source(
     for name, file in listed.items():
         if homes.get(name) != file:
             raise ValueError(f"{file} lacks {name}, which the index says it holds")
-    return Source(folder, files, sorted(tensors, key=_natural_order))
+    return Model(folder, files, sorted(tensors, key=_natural_order))
 
 
 def side_files(folder: Path) -> list[Path]:

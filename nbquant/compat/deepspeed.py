@@ -1,8 +1,9 @@
 """DeepSpeed's fake quantizer for groups."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbquant._arithmetic.codes import IntCodes
+from nbquant._arithmetic.equation import Shared
 from nbquant._arithmetic.rounding import noise_key, uniform_noise
 from nbquant._arithmetic.statistics import Extremes, LargestMagnitude, to_float
 from nbquant._arithmetic.step import Site, Step
@@ -51,16 +52,27 @@ def ds_quantize(
     if size:
         device, dtype = source.device, source.compute_dtype
         statistic = Extremes(dtype) if asymmetric else LargestMagnitude(dtype)
-        per_group = tuple(device.empty((groups,), dtype) for _ in statistic.totals)
-        job = Job(_Round(format, stochastic), (source.array,), (y,), per_group, (key,))
+        arrays = (device.empty((groups,), dtype) for _ in statistic.totals)
+        per_group = (_Unsigned if asymmetric else _Signed)(*arrays)
+        job = Job(_Round(format, stochastic), (source.array,), (y,), per_group, Shared(key=key))
         grid = grid_of((groups, size // groups), Granularity(axis=0), None, stochastic)
         device.run_dynamic(statistic, Job(_Choose(format), (), per_group), job, grid)
     return source.deliver(y, x)
 
 
+class _Signed(NamedTuple):
+    #: The steps in 1.
+    per_unit: Any
+
+
+class _Unsigned(NamedTuple):
+    half_step: Any
+    half_lo: Any
+
+
 @static
 class _Choose(Step):
-    """A signed format's steps per unit, or half of an unsigned one's step and of its minimum."""
+    """Gives the fields of `_Signed` or of `_Unsigned`."""
 
     format: Int
 
@@ -83,15 +95,15 @@ class _Round(Step):
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
         def rounded(steps: Lanes, nearest: str) -> Lanes:
-            noise = uniform_noise(site.params[-1], site.position, x.dtype)
+            noise = uniform_noise(site.uniform.key, site.position, x.dtype)
             rounding = "stochastic" if self.stochastic else nearest
             return IntCodes.of(self.format).round(steps, rounding, noise).level.to(x.dtype)
 
         if self.format.signed:
-            per_unit = site.params[0]
+            per_unit = site.block.per_unit
             y = rounded(x * per_unit, "nearest_even") * (1.0 / per_unit)
         else:
-            half_step, half_lo = site.params[:2]
+            half_step, half_lo = site.block
             level = rounded((x * 0.5 - half_lo) * (1.0 / half_step), "nearest_away")
             y = (level * half_step + half_lo) * 2.0
         return (where(isnan(x), x, y),)

@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from nbquant._base import checks
+from nbquant._base.checks import is_instance
 from nbquant._base.dtypes import (
     BFLOAT16,
     COMPUTE_DTYPE,
@@ -27,10 +28,10 @@ from nbquant._base.dtypes import (
 )
 from nbquant._base.eager import eager
 from nbquant._base.formats import Float, as_format
-from nbquant._interop.frameworks import is_instance, library_of
+from nbquant._interop.frameworks import library_of
 from nbquant._ops.apply import dequantize, quantize
 from nbquant._ops.choose import minmax
-from nbquant._values.qparams import QParams, Quantized
+from nbquant._values.qparams import QParams, Quantized, qparams_from, scaling_of
 from nbquant._values.scale_checks import host_numbers
 from nbquant.cpu._device import HOST
 from nbquant.nn import QConv2d
@@ -277,9 +278,9 @@ def _unit_qparams(
 
 def _with_scale(unit: QParams, scale: np.ndarray) -> QParams:
     """Unless `scale` is positive and finite, these can only dequantize, which just multiplies."""
-    block = np.full(unit._scales.block.shape, scale.item() if scale.size == 1 else scale, FLOAT32)
-    scales = unit._scales._replace(block=block)
-    return QParams._trusted(unit._rule, unit._granularity, FLOAT32, HOST, scales)
+    scaling, values = scaling_of(unit), scale.item() if scale.size == 1 else scale
+    block = np.full(scaling.scales.block.shape, values, FLOAT32)
+    return qparams_from(scaling.with_scales(HOST, scaling.scales._replace(block=block)))
 
 
 class _Output(NamedTuple):

@@ -18,8 +18,8 @@ from nbquant._base.eager import eager
 from nbquant._base.formats import Int, int8, int32, uint2, uint4, uint8
 from nbquant._interop.arrays import Source
 from nbquant._lanes import Lanes, fma, isnan, static, where
-from nbquant._ops.apply import _run, fake_quantize_backward, quantize
-from nbquant._values.qparams import QParams, Quantized
+from nbquant._ops.apply import apply_step, fake_quantize_backward, quantize
+from nbquant._values.qparams import QParams, Quantized, scaling_of
 from nbquant._values.scale_checks import host_numbers
 
 __all__ = [
@@ -112,7 +112,7 @@ def fake_quantize_per_tensor_affine_backward(
 
 
 @static
-class _FakeQuantize(RuleStep):
+class _TorchRoundTrip(RuleStep):
     """Like the core's, but for the precision in which PyTorch takes each step."""
 
     #: The dtype in which a code is scaled back, unless it is per channel with a float zero point.
@@ -121,7 +121,7 @@ class _FakeQuantize(RuleStep):
     per_channel: bool
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
-        (scale, zero), product = site.params[:2], self.product
+        (scale, zero), product = site.block, self.product
         codes = self.method.outline.codes(site.operands, True)
         assert isinstance(codes, IntCodes)
         reciprocal = (1.0 / scale).to(x.dtype)
@@ -140,7 +140,8 @@ def _fake_quantize(
     source: Source, qp: QParams, product: np.dtype, per_channel: bool = False
 ) -> Any:
     y = source.result(source.array.dtype)
-    _run(_FakeQuantize(qp._rule.method, product, per_channel), source, qp, (y,))
+    scaling = scaling_of(qp)
+    apply_step(_TorchRoundTrip(scaling.rule.method, product, per_channel), source, scaling, (y,))
     return source.deliver(y)
 
 

@@ -13,7 +13,7 @@ from nbquant._layouts.layout import Layout
 from nbquant.cpu._caches import prefetch
 from nbquant.cpu._compiler import bind, traced_kernel
 from nbquant.cpu._launch import launch
-from nbquant.cpu._plan import TASK_SIZE
+from nbquant.cpu._schedule import TASK_SIZE
 from nbquant.cpu._target import CACHE_LINE, WIDTH
 
 #: How many indices ahead the rows are asked for.

@@ -1,7 +1,9 @@
 """Compiles a kernel for the operands that it is called with, once per machine.
 
 A kernel is a plain function `kernel(task, *operands)` that does one share of a job. An operand is
-a dense array of any rank (the kernel sees it flat), an int, None, a `Static`, or a tuple of these.
+a dense array of any rank (the kernel sees it flat), an int, None, a `Static`, or a tuple of these,
+which keeps any names.
+
 Whatever its operands, it is compiled to one C signature and reads them from a frame, so a single
 threaded loop can run every kernel, and one build serves both serial and parallel calls.
 
@@ -88,7 +90,7 @@ def bind(kernel: Kernel, *operands: Any) -> Stage:
 
 def _flatten(operands: tuple[Any, ...], stage: Stage) -> tuple[Any, ...]:
     """Appends the run-time operands to `stage`, and returns what the compiler must know."""
-    kinds: list[Any] = []
+    kinds: list[Any] = [type(operands)]
     for operand in operands:
         kind = type(operand)
         if kind is np.ndarray:
@@ -101,7 +103,7 @@ def _flatten(operands: tuple[Any, ...], stage: Stage) -> tuple[Any, ...]:
             stage += operand.values
             kinds.append(operand.kinds)
         elif isinstance(operand, tuple):
-            kinds.append(operand and _flatten(operand, stage))
+            kinds.append(_flatten(operand, stage))
         else:
             kinds.append(operand)
     return tuple(kinds)
@@ -116,9 +118,11 @@ def _numba_type(kind: Any) -> Any:
         return StaticType(kind)
     if not isinstance(kind, tuple):
         raise TypeError(f"a kernel cannot take {kind!r}")
-    if kind and kind[0] is np.ndarray:
-        return types.Array(element_type(kind[1]), 1, "C")
-    return types.BaseTuple.from_types([_numba_type(item) for item in kind])
+    container, *items = kind
+    if container is np.ndarray:
+        return types.Array(element_type(items[0]), 1, "C")
+    fields = [_numba_type(item) for item in items]
+    return types.BaseTuple.from_types(fields, None if container is tuple else container)
 
 
 def _entry(frame: int, task: int) -> int:

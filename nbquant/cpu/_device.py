@@ -14,7 +14,7 @@ from nbquant.cpu._caches import aligned_empty, stores_for
 from nbquant.cpu._compiler import Stage, bind
 from nbquant.cpu._encode import encode
 from nbquant.cpu._launch import launch
-from nbquant.cpu._plan import Plan, flat_plan, plan
+from nbquant.cpu._schedule import Schedule, flat_schedule, schedule_of
 from nbquant.cpu._sweep import Manner, Short, across_blocks, along_blocks
 from nbquant.cpu._target import WIDTH
 from nbquant.cpu._transcode import transcode
@@ -39,36 +39,40 @@ class CpuDevice(Device):
         size = grid.blocks * per_block
         if not grid.size:
             return tuple(np.full(size, total.identity, total.dtype) for total in totals)
-        layout = plan(grid, per_block)
-        if layout.repeats > 1:
+        schedule = schedule_of(grid, per_block)
+        if schedule.repeats > 1:
             tiled = (
-                p if p is None else np.tile(p.ravel("K"), layout.repeats) for p in job.per_block
+                p if p is None else np.tile(p.ravel("K"), schedule.repeats) for p in job.per_block
             )
             job = job._replace(per_block=tuple(tiled))
         if not totals:
-            launch(layout.tasks, grid.size, _stage(job, layout))
+            launch(schedule.tasks, grid.size, _stage(job, schedule))
             return ()
-        copies = (layout.share.pieces, layout.repeats)
+        copies = (schedule.share.pieces, schedule.repeats)
         partial = tuple([aligned_empty((*copies, size), total.dtype) for total in totals])
-        launch(layout.tasks, grid.size, _stage(job, layout, partial))
+        launch(schedule.tasks, grid.size, _stage(job, schedule, partial))
         return tuple(map(_merge, totals, partial))
 
     def reduce(self, job: Job, grid: Grid, finish: Job) -> None:
-        layout = plan(grid, 1) if grid.size else None
-        if layout is None or layout.share.pieces > 1 or layout.repeats > 1:
+        schedule = schedule_of(grid, 1) if grid.size else None
+        if schedule is None or schedule.share.pieces > 1 or schedule.repeats > 1:
             return super().reduce(job, grid, finish)
-        launch(layout.tasks, grid.size, *_reducing_stages(job, grid, layout, finish))
+        launch(schedule.tasks, grid.size, *_reducing_stages(job, grid, schedule, finish))
 
     def run_dynamic(self, statistic: Step, choose: Job, job: Job, grid: Grid) -> None:
-        layout = plan(grid, 1, whole_blocks=True) if grid.size else None
-        if layout is None or layout.share.span > _LARGEST_FUSED_SPAN or plan(grid, 1).repeats > 1:
+        schedule = schedule_of(grid, 1, whole_blocks=True) if grid.size else None
+        if (
+            schedule is None
+            or schedule.share.span > _LARGEST_FUSED_SPAN
+            or schedule_of(grid, 1).repeats > 1
+        ):
             return super().run_dynamic(statistic, choose, job, grid)
         launch(
-            layout.tasks,
+            schedule.tasks,
             grid.size,
-            *_reducing_stages(Job(statistic, job.inputs), grid, layout, choose),
+            *_reducing_stages(Job(statistic, job.inputs), grid, schedule, choose),
             # While this stage computes, the next task's input comes in.
-            _stage(job, layout, lookahead=layout.share.span),
+            _stage(job, schedule, lookahead=schedule.share.span),
         )
 
     transcode = staticmethod(transcode)
@@ -97,7 +101,7 @@ class CpuDevice(Device):
 HOST = CpuDevice()
 
 
-def _reducing_stages(job: Job, grid: Grid, layout: Plan, finish: Job) -> tuple[Stage, Stage]:
+def _reducing_stages(job: Job, grid: Grid, schedule: Schedule, finish: Job) -> tuple[Stage, Stage]:
     """Each task reduces its own blocks, and finishes them while their totals are in cache."""
     results = finish.outputs
     # Each total lives, for as long as it is needed, where a result of its size will go.
@@ -107,35 +111,37 @@ def _reducing_stages(job: Job, grid: Grid, layout: Plan, finish: Job) -> tuple[S
         else aligned_empty((grid.blocks,), total.dtype)
         for i, total in enumerate(job.step.totals)
     )
-    by_block = flat_plan(grid.blocks, layout.share.total_span)
-    first = _stage(job, layout, totals)
+    by_block = flat_schedule(grid.blocks, schedule.share.total_span)
+    first = _stage(job, schedule, totals)
     return first, _stage(finish._replace(inputs=totals), by_block)
 
 
 def _stage(
-    job: Job, layout: Plan, totals: tuple[np.ndarray, ...] = (), lookahead: int | None = None
+    job: Job, schedule: Schedule, totals: tuple[np.ndarray, ...] = (), lookahead: int | None = None
 ) -> Stage:
     """Like `_bind`, but reuses all that does not depend on the job's arrays."""
     step, inputs, outputs, per_block, uniform, whole = job
     operands = inputs + outputs + per_block + uniform + whole + totals
     kinds = [getattr(operand, "dtype", operand is None) for operand in operands]
-    key = (step, lookahead, len(inputs), len(outputs), len(per_block), len(uniform), *kinds)
+    key = (step, lookahead, len(inputs), len(outputs), type(per_block), type(uniform), *kinds)
     present = [operand for operand in operands if operand is not None]
-    start = layout.bound.get(key)
+    start = schedule.bound.get(key)
     if start is None:
-        start = layout.bound[key] = _bind(job, layout, totals, lookahead)[: -len(present)]
+        start = schedule.bound[key] = _bind(job, schedule, totals, lookahead)[: -len(present)]
     return start + present
 
 
-def _bind(job: Job, layout: Plan, totals: tuple[np.ndarray, ...], lookahead: int | None) -> Stage:
-    length, block = layout.row[:2]
+def _bind(
+    job: Job, schedule: Schedule, totals: tuple[np.ndarray, ...], lookahead: int | None
+) -> Stage:
+    length, block = schedule.row[:2]
     # Folding costs a pure reduction more than its values do, unless it is done by fixed shuffles.
     is_short = block < (WIDTH if job.outputs else 2 * WIDTH)
     fills_vectors = is_short and length >= block * WIDTH and not isinstance(job.step, Tally)
     is_across = block == 1 < length or fills_vectors
-    revisits = bool(totals) and (layout.revisits or isinstance(job.step, Tally))
-    manner = Manner(stores_for(job.outputs), layout.positions, revisits)
-    operands = (layout.geometry, manner, lookahead, job, totals)
+    revisits = bool(totals) and (schedule.revisits or isinstance(job.step, Tally))
+    manner = Manner(stores_for(job.outputs), schedule.positions, revisits)
+    operands = (schedule.geometry, manner, lookahead, job, totals)
     if is_across:
         # Extremes down the columns stay in registers for several rows.
         extremes_only = not job.outputs and all(t.operation != "add" for t in job.step.totals)

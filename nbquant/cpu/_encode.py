@@ -14,7 +14,7 @@ from nbquant.cpu._caches import in_sequence
 from nbquant.cpu._compiler import bind, traced_kernel
 from nbquant.cpu._launch import launch
 from nbquant.cpu._partials import Partials, Staging, store_all
-from nbquant.cpu._plan import TASK_SIZE
+from nbquant.cpu._schedule import TASK_SIZE
 from nbquant.cpu._target import WIDTH
 
 _ZERO = constant(0, INT64)
@@ -69,7 +69,7 @@ def _measure(statistic: Step, block: Buffer, length: Lanes) -> Partials:
     for at, count in pieces(_ZERO, length, WIDTH):
         with in_sequence():
             values = block.load(at, WIDTH, count).to(FLOAT32)
-        partials.add(statistic.apply(Site((), at.to(UINT64) + iota(WIDTH, UINT64)), values), count)
+        partials.add(statistic.apply(Site(at.to(UINT64) + iota(WIDTH, UINT64)), values), count)
     return partials
 
 

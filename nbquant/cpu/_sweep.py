@@ -1,6 +1,6 @@
 """The two traversals that run any `Step`: with vectors along the blocks, or across them.
 
-Both read memory once, in order, a row of the grid at a time. Their operands are a `Plan`'s
+Both read memory once, in order, a row of the grid at a time. Their operands are a `Schedule`'s
 geometry, a `Manner`, the distance to a later input to ask for, a `Job`, and the arrays for its
 totals.
 """
@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._arithmetic.step import Site, Tally
+from nbquant._arithmetic.step import Site, Tally, like
 from nbquant._backend.device import Job
-from nbquant._base.blocks import Axis
 from nbquant._base.dtypes import BOOL, INT32, INT64, UINT64
 from nbquant._lanes import (
     Buffer,
@@ -125,16 +124,18 @@ class _Sweep:
     """A task's elements, from `start` to `stop`, and its own copy of the totals."""
 
     def __init__(
-        self, task: Lanes, geometry: Any, manner: Manner, lookahead: Any, job: Any, totals: Any
+        self, task: Lanes, geometry: Any, manner: Manner, lookahead: Any, job: Job, totals: Any
     ) -> None:
         (size, span, piece, piece_count, total_size, total_span), axes = geometry
-        self.axes: list[Any] = [Axis(*axis) for axis in axes]
-        self.manner, self.job, self._lookahead = manner, Job(*job), lookahead
+        self.axes = axes
+        self.manner, self.job, self._lookahead = manner, job, lookahead
         group, part = task // piece_count, task % piece_count
         self.start = minimum(group * span + part * piece, size)
         self.stop = minimum(minimum(self.start + piece, (group + 1) * span), size)
         self._totals = [total.view(total.dtype, part * total_size) for total in totals]
-        self._uniform = [p.load(0) if isinstance(p, Buffer) else p for p in self.job.uniform]
+        self._uniform = like(
+            job.uniform, (p.load(0) if isinstance(p, Buffer) else p for p in job.uniform)
+        )
         if manner.revisits:
             self._reset(group * total_span, minimum((group + 1) * total_span, total_size))
 
@@ -151,16 +152,15 @@ class _Sweep:
 
         `origin` is the C-order index that element 0 would have, were the row to reach back to it.
         """
-        step, inputs, outputs, _, _, operands = self.job
+        step, inputs, outputs, per_block, _, operands = self.job
         stride, dtype = self.axes[-1].index_stride, self.manner.positions
         position = (origin + at * stride).to(dtype) + iota(width, dtype) * stride.to(dtype)
         if self._lookahead is not None:
             prefetch(inputs[0], at + self._lookahead)
         with in_sequence():
             values = [buffer.load(at, width, count) for buffer in inputs]
-        results = step.apply(
-            Site((*params, *self._uniform), position.to(UINT64), operands), *values
-        )
+        site = Site(position.to(UINT64), like(per_block, params), self._uniform, operands)
+        results = step.apply(site, *values)
         if isinstance(step, Tally):
             counts = self._totals[0].view(INT64, block[0] * step.bins)
             for bin, weight in results:

@@ -10,7 +10,7 @@ from nbquant._layouts.bits import RowStep
 from nbquant.cpu._caches import Stores, finish_stores, in_sequence, stores_for
 from nbquant.cpu._compiler import bind, traced_kernel
 from nbquant.cpu._launch import launch
-from nbquant.cpu._plan import TASK_SIZE
+from nbquant.cpu._schedule import TASK_SIZE
 from nbquant.cpu._target import WIDTH
 
 

@@ -78,7 +78,7 @@ def encode(
     first, stride = where(seat.exists, seat.rank * WIDTH, length), seat.size.to(INT64) * WIDTH
     for at in loop(first, length, stride):
         for count in _counts(at, WIDTH, length):
-            site = Site((), (at + iota(WIDTH, INT64)).view(UINT64))
+            site = Site((at + iota(WIDTH, INT64)).view(UINT64))
             terms = statistic.apply(site, values.load(at, WIDTH, count).to(FLOAT32))
             if count is not None:
                 present = iota(WIDTH, INT64) < count

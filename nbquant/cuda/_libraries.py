@@ -14,9 +14,10 @@ from numba.cuda.cudadrv.devicearray import DeviceNDArray
 from numba.cuda.cudadrv.driver import MemoryPointer
 
 from nbquant._backend import dlpack
+from nbquant._backend.dlpack import export_through, from_dlpack_of
 from nbquant._base.blocks import Shape
-from nbquant._base.dtypes import UINT8, unsigned
-from nbquant._interop.frameworks import export_through, from_dlpack_of, is_instance, is_small_float
+from nbquant._base.checks import is_instance
+from nbquant._base.dtypes import UINT8, is_small_float, unsigned
 from nbquant.cuda import _driver
 from nbquant.cuda._array import DeviceArray, Memory
 from nbquant.cuda._device import CudaDevice
@@ -26,7 +27,7 @@ from nbquant.cuda._driver import LEGACY_STREAM
 def take(value: Any) -> tuple[CudaDevice, DeviceArray]:
     """The device to work on, and a view of `value`. Raises BufferError if there can be none."""
     if is_instance(value, "cupy", "ndarray"):
-        array = _per_gpu(CuPy, value.device.id).view(value)
+        array = _per_gpu(CuPyGpu, value.device.id).view(value)
     elif isinstance(value, DeviceNDArray):
         array = _view_of_numba(value)
     elif hasattr(value, "__dlpack__"):
@@ -36,13 +37,13 @@ def take(value: Any) -> tuple[CudaDevice, DeviceArray]:
         if array.memory.home.graph():
             raise _driver.outside_capture()
         # Its stream may be destroyed along with it, so results must not be bound to that.
-        return _per_gpu(Numba, array.memory.home.gpu.ordinal), array
+        return _per_gpu(NumbaGpu, array.memory.home.gpu.ordinal), array
     return array.memory.home, array
 
 
 def take_tensor(tensor: Any) -> tuple[CudaDevice, DeviceArray]:
     """Like `take`, for torch."""
-    device = _per_gpu(Torch, tensor.get_device())
+    device = _per_gpu(TorchGpu, tensor.get_device())
     return device, device.view(tensor)
 
 
@@ -51,7 +52,7 @@ def _per_gpu(library: type[Any], ordinal: int) -> Any:
     return library(ordinal)
 
 
-class Torch(CudaDevice):
+class TorchGpu(CudaDevice):
     has_graph_pools = True
 
     def __init__(self, ordinal: int) -> None:
@@ -111,7 +112,7 @@ class Torch(CudaDevice):
         return self.export(array)
 
 
-class CuPy(CudaDevice):
+class CuPyGpu(CudaDevice):
     def __init__(self, ordinal: int) -> None:
         super().__init__(ordinal)
         self._cupy = sys.modules["cupy"]
@@ -141,7 +142,7 @@ class CuPy(CudaDevice):
             return self._cupy.ndarray(array.shape, dtype, pointer, array.strides)
 
 
-class Numba(CudaDevice):
+class NumbaGpu(CudaDevice):
     """Numba has no current stream: each array is bound to one, and so are the results."""
 
     #: Whether results may be in use on streams that we know nothing of.
@@ -171,7 +172,7 @@ class Numba(CudaDevice):
 def _view_of_numba(array: Any) -> DeviceArray:
     # Its `__cuda_array_interface__` has no names for bfloat16 and the 8-bit floats.
     address = array.device_ctypes_pointer.value or 0
-    home = Numba(_driver.ordinal_of(address), array.stream)
+    home = NumbaGpu(_driver.ordinal_of(address), array.stream)
     shape, strides = (tuple(map(int, numbers)) for numbers in (array.shape, array.strides))
     return DeviceArray(Memory(array, home), address, shape, array.dtype, strides)
 
@@ -181,14 +182,14 @@ def _view_by_interface(value: Any) -> DeviceArray:
     if interface.get("mask") is not None:
         raise BufferError("it is masked")
     (address, read_only), strides = interface["data"], interface.get("strides")
-    home = Numba(_driver.ordinal_of(address), interface.get("stream") or 0)
+    home = NumbaGpu(_driver.ordinal_of(address), interface.get("stream") or 0)
     memory = Memory(value, home, not read_only, borrowed=True)
     shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
     strides = tuple(map(int, strides)) if strides else None
     return DeviceArray(memory, int(address), shape, dtype, strides)
 
 
-class Foreign(Numba):
+class ForeignGpu(NumbaGpu):
     """For JAX and other libraries that keep their streams to themselves, and speak DLPack."""
 
     _has_hidden_streams = True
@@ -204,7 +205,7 @@ class Foreign(Numba):
 def _view_by_dlpack(value: Any) -> DeviceArray:
     capsule = dlpack.request(value, stream=LEGACY_STREAM)
     tensor, from_dlpack = dlpack.tensor_in(capsule), from_dlpack_of(value)
-    home = Foreign(tensor.device_id, from_dlpack) if from_dlpack else Numba(tensor.device_id)
+    home = ForeignGpu(tensor.device_id, from_dlpack) if from_dlpack else NumbaGpu(tensor.device_id)
     dtype, axes = tensor.dtype, range(tensor.ndim)
     shape = tuple(tensor.shape[i] for i in axes)
     strides = tuple(tensor.strides[i] * dtype.itemsize for i in axes) if tensor.strides else None

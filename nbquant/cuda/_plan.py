@@ -59,7 +59,7 @@ class Vectors(Static):
         return self.width if self.across else 1
 
 
-class Axis(NamedTuple):
+class TeamAxis(NamedTuple):
     length: Any
     stride: Any
     index_stride: Any
@@ -84,7 +84,7 @@ class Seating(NamedTuple):
 
 class Plan(NamedTuple):
     vectors: Vectors
-    axes: tuple[Axis, ...]
+    axes: tuple[TeamAxis, ...]
     #: The first element of the array at which a window could start.
     origin: Any
     runs: Any
@@ -139,7 +139,7 @@ def plan(grid: Grid, arrays: Arrays, cuts: Cuts = WHOLE, deepest: int = _DEEPEST
     run = width if across else row.block
     extents = [*(axis.block for axis in grid.axes[:-1]), run]
     axes = tuple(
-        Axis(
+        TeamAxis(
             axis.length,
             math.prod(inner.length for inner in grid.axes[i + 1 :]),
             axis.index_stride,

@@ -2,10 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from nbquant._arithmetic.step import Site, Step, Tally
+from nbquant._arithmetic.step import Site, Step, Tally, like
 from nbquant._backend.device import Job
 from nbquant._base.dtypes import COMPUTE_DTYPE, INT64, UINT32, UINT64
 from nbquant._lanes import Buffer, Lanes, concatenate, constant, iota
@@ -30,18 +30,17 @@ from nbquant.cuda._team import Member, Totals, Visit, exchange_bytes
 def sweep(plan: Plan, job: Job, finish: Job | None = None) -> None:
     """Maps and reduces. `finish` maps the totals, into a row for each piece."""
     member, blocks = Member(plan), plan.vectors.blocks
-    params = (*member.load_params(job.per_block), *_load_uniform(job))
+    site = _sites(job, member.load_params(job.per_block))
     partial = Totals(job.step, blocks)
     for visit, values in _values(plan, member, job.inputs):
-        results = job.step.apply(Site(params, visit.position, job.operands), *values)
+        results = job.step.apply(site(visit.position), *values)
         with when(visit.exists):
             _write(plan, job, visit, results)
             partial.add(results[len(job.outputs) :])
     if finish is not None:
         totals, at = partial.combined(member), member.piece * plan.teams * blocks + member.block
         with when(member.leads):
-            site = Site(_load_uniform(finish), at.to(UINT64), finish.operands)
-            results = finish.step.apply(site, *totals)
+            results = finish.step.apply(_sites(finish)(at.to(UINT64)), *totals)
             for output, result in zip(finish.outputs, results, strict=True):
                 store(output, at, result.broadcast(blocks), False)
 
@@ -60,7 +59,7 @@ def spread(plan: Plan, axes: tuple[BlockAxis, ...], straddles: bool, job: Job) -
 
     If a window `straddles` blocks, each of its lanes does.
     """
-    uniform = _load_uniform(job)
+    site = _sites(job)
 
     def read(visit: Visit) -> tuple[Lanes, list[Any], list[Buffer]]:
         lanes = iota(visit.width, visit.at.dtype)
@@ -79,7 +78,7 @@ def spread(plan: Plan, axes: tuple[BlockAxis, ...], straddles: bool, job: Job) -
     for visit, (position, params, inputs) in Member(plan).visits(read):
         params = [p and _joined([load(lane, 0) for lane in p]) for p in params]
         values = [load(registers, 0, visit.width) for registers in inputs]
-        results = job.step.apply(Site((*params, *uniform), position, job.operands), *values)
+        results = job.step.apply(site(position, block=like(job.per_block, params)), *values)
         with when(visit.exists):
             _write(plan, job, visit, results)
 
@@ -92,7 +91,7 @@ def _joined(lanes: list[Lanes]) -> Lanes:
 @thrifty
 def dynamic(plan: Plan, statistic: Step, choose: Job, job: Job) -> None:
     """`Device.run_dynamic` for blocks of one piece, which wait in shared memory for their scale."""
-    member, blocks, uniform = Member(plan, whole=True), plan.vectors.blocks, _load_uniform(job)
+    member, blocks, site = Member(plan, whole=True), plan.vectors.blocks, _sites(job)
     (source,) = job.inputs
     first_slot = exchange_bytes(statistic, blocks) // source.dtype.itemsize
     held = shared_memory(source.dtype).view(source.dtype, first_slot)
@@ -105,11 +104,12 @@ def dynamic(plan: Plan, statistic: Step, choose: Job, job: Job) -> None:
         with when(visit.exists):
             if visit.number is not None:
                 move(registers, 0, held, slot(visit.number), visit.width, True)
-            partial.add(statistic.apply(Site((), visit.position), load(registers, 0, visit.width)))
+            partial.add(statistic.apply(Site(visit.position), load(registers, 0, visit.width)))
 
-    site = Site(_load_uniform(choose), member.block.to(UINT64), choose.operands)
-    chosen = iter(choose.step.apply(site, *partial.combined(member)))
-    params = tuple(None if a is None else next(chosen).to(a.dtype) for a in job.per_block)
+    chosen = iter(
+        choose.step.apply(_sites(choose)(member.block.to(UINT64)), *partial.combined(member))
+    )
+    params = like(job.per_block, (a and next(chosen).to(a.dtype) for a in job.per_block))
     with when(member.leads):
         for array, param in zip(job.per_block, params, strict=True):
             if array is not None and param is not None:
@@ -121,7 +121,7 @@ def dynamic(plan: Plan, statistic: Step, choose: Job, job: Job) -> None:
         x = Variable(constant([0] * visit.width, COMPUTE_DTYPE[source.dtype]))
         with when(visit.exists):
             x.set(load(buffer, at, visit.width))
-        results = job.step.apply(Site((*params, *uniform), visit.position, job.operands), x.get())
+        results = job.step.apply(site(visit.position, block=params), x.get())
         with when(visit.exists):
             _write(plan, job, visit, results)
 
@@ -163,17 +163,19 @@ def _bins(job: Job) -> int:
 
 def _entries(plan: Plan, job: Job, member: Member) -> Iterator[tuple[int, Lanes, Lanes]]:
     """Loops over the lane, the bin and the weight of all that the thread has to count."""
-    params = (*member.load_params(job.per_block), *_load_uniform(job))
+    site = _sites(job, member.load_params(job.per_block))
     for visit, values in _values(plan, member, job.inputs):
-        site, width = Site(params, visit.position, job.operands), visit.width
-        pairs = job.step.apply(site, *values)
+        pairs, width = job.step.apply(site(visit.position), *values), visit.width
         with when(visit.exists):
             for (bin, weight), lane in itertools.product(pairs, range(width)):
                 yield lane, bin.broadcast(width)[lane], weight.broadcast(width)[lane]
 
 
-def _load_uniform(job: Job) -> tuple[Any, ...]:
-    return tuple(load(param, 0) if isinstance(param, Buffer) else param for param in job.uniform)
+def _sites(job: Job, block: Sequence[Lanes | None] = ()) -> Callable[..., Site]:
+    """Loads the job's uniform values now, for the sites that follow."""
+    uniform = like(job.uniform, (load(p, 0) if isinstance(p, Buffer) else p for p in job.uniform))
+    fields = like(job.per_block, block) if block else ()
+    return functools.partial(Site, block=fields, uniform=uniform, operands=job.operands)
 
 
 def _prefetch(plan: Plan, inputs: Sequence[Buffer], visit: Visit) -> list[Buffer]:

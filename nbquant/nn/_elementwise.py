@@ -1,6 +1,6 @@
 """Addition and ReLU of quantized activations."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,11 +33,10 @@ def qadd(a: Quantized, b: Quantized, out_qparams: QParams | None = None, relu: b
             ) from None
     source = Source("a", first, INTEGERS)
     inputs = (source.array, source.companion("b", second, INTEGERS))
-    operands = [n for x in (left, right) for n in (x.affine.zero, _bits(x.affine.scale))]
-    if goal.out is not None:
-        operands += [_bits(goal.out.scale), *code_limits(goal.out)]
+    terms = [n for x in (left, right) for n in (x.affine.zero, _bits(x.affine.scale))]
+    out = [] if goal.out is None else [_bits(goal.out.scale), *code_limits(goal.out)]
     result = source.result(goal.dtype)
-    source.device.map(Job(_Add(goal.relu), inputs, (result,), uniform=tuple(operands)))
+    source.device.map(Job(_Add(goal.relu), inputs, (result,), uniform=_Adding(*terms, *out)))
     return _operands.exported(left.device, result, out_qparams)
 
 
@@ -45,20 +44,32 @@ def _bits(scale: float) -> int:
     return as_operand(scale, FLOAT32)
 
 
+class _Adding(NamedTuple):
+    """The inputs' qparams, then for a result in codes its scale and `code_limits`."""
+
+    a_zero: Any
+    a_scale: Any
+    b_zero: Any
+    b_scale: Any
+    scale: Any = None
+    lowest: Any = None
+    highest: Any = None
+    zero: Any = None
+
+
 @static
 class _Add(Step):
-    """The params are each input's zero point and scale, then any of the output's."""
-
     relu: bool
 
     def apply(self, site: Site, a: Lanes, b: Lanes) -> tuple[Lanes]:
-        total = _value(a, *site.params[:2]) + _value(b, *site.params[2:4])
+        given: _Adding = site.uniform
+        total = _value(a, given.a_zero, given.a_scale) + _value(b, given.b_zero, given.b_scale)
         if self.relu:
             total = maximum(total, 0.0)
-        if len(site.params) == 4:
+        if given.scale is None:
             return (total,)
-        scale, *limits = site.params[4:]
-        return (nearest_code(total / from_operand(scale, FLOAT32), *limits),)
+        steps = total / from_operand(given.scale, FLOAT32)
+        return (nearest_code(steps, given.lowest, given.highest, given.zero),)
 
 
 def _value(code: Lanes, zero: Lanes, scale: Lanes) -> Lanes:
@@ -71,11 +82,15 @@ def qrelu(x: Quantized) -> Quantized:
     device, codes, affine = _operands.activation("x", x)
     source = Source("x", codes, INTEGERS)
     result = source.result(codes.dtype)
-    source.device.map(Job(_AtLeast(), (source.array,), (result,), uniform=(affine.zero,)))
+    source.device.map(Job(_AtLeast(), (source.array,), (result,), uniform=_Floor(affine.zero)))
     return Quantized(device.export(result), x[1])
+
+
+class _Floor(NamedTuple):
+    code: Any
 
 
 @static
 class _AtLeast(Step):
     def apply(self, site: Site, code: Lanes) -> tuple[Lanes]:
-        return (maximum(code, site.params[0].to(code.dtype)),)
+        return (maximum(code, site.uniform.code.to(code.dtype)),)

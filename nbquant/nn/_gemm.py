@@ -99,7 +99,7 @@ class Panels:
         launch(plan.tasks, plan.work, bind(_multiply, plan.operands, *arrays))
 
 
-class _Plan(NamedTuple):
+class _Tasks(NamedTuple):
     tasks: int
     work: int
     patch_size: int
@@ -109,7 +109,7 @@ class _Plan(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _plan(
     tile: Tile, shape: Shape, patch_dtype: np.dtype, window: Window, outputs: int, threads: int
-) -> _Plan:
+) -> _Tasks:
     """How the work is shared. Each output is computed by one task, so no result depends on it."""
     groups, columns, length = shape
     per_group, steps = tile.counts(columns, length)
@@ -128,7 +128,7 @@ def _plan(
     split = (pixels, row_parts, panel_parts, block, share, pitch)
     operands = Flat((tile, window, split, (groups, columns, depth, per_group, steps, tile.depth)))
     work = outputs * (1 + length // 64)
-    return _Plan(tasks, work, tasks * share, operands)
+    return _Tasks(tasks, work, tasks * share, operands)
 
 
 def _split(tiles: int, panels: int, threads: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from nbquant._base import checks
 from nbquant._base.eager import eager
-from nbquant._values.qparams import QParams, Quantized
+from nbquant._values.qparams import QParams, Quantized, scaling_of
 from nbquant.nn._operands import host_array
 from nbquant.nn._transpose import transpose
 from nbquant.nn._window import Window
@@ -53,8 +53,8 @@ def _reordered(qparams: QParams, order: list[int]) -> QParams:
     """The qparams of `codes.transpose(order)`."""
     if qparams.axis is None and qparams.block is None:
         return qparams
-    qparams._granularity.lengths((1,) * len(order))
-    (format, scale, zero), options = qparams._state()
+    scaling_of(qparams).granularity.lengths((1,) * len(order))
+    (format, scale, zero), options = scaling_of(qparams).arguments()
     if isinstance(qparams.block, tuple):
         options["block"] = tuple(qparams.block[axis] for axis in order)
     else:

@@ -11,7 +11,7 @@ from nbquant._base.dtypes import INT64, INTEGERS
 from nbquant._base.formats import Int
 from nbquant._interop.arrays import take, take_typed
 from nbquant._ops.apply import check_codes
-from nbquant._values.qparams import QParams, Quantized
+from nbquant._values.qparams import QParams, Quantized, scaling_of
 from nbquant.cpu._device import HOST
 
 
@@ -130,7 +130,7 @@ def _byte_format(name: str, qparams: Any) -> Int:
 
 
 def _scale_and_zero(name: str, qparams: QParams) -> tuple[np.ndarray, Any]:
-    scale, zero, tensor_scale = qparams._on(HOST)
+    scale, zero, tensor_scale = scaling_of(qparams).on(HOST)
     if zero is not None and zero.dtype.kind == "f":
         bad = zero != np.clip(np.rint(zero), qparams.format.min, qparams.format.max)
         if bad.any():

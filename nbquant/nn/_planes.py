@@ -20,12 +20,12 @@ def fits(window: Window) -> bool:
 
 def convolve(w: np.ndarray, bias: np.ndarray, x: np.ndarray, y: np.ndarray, window: Window) -> None:
     """Fills `y`. All the arrays are dense."""
-    line = _Line(window.columns.taps, window.columns.stride)
+    line = _Taps(window.columns.taps, window.columns.stride)
     launch(len(x) * len(bias), y.size, bind(_convolve_plane, line, window, w, bias, x, y))
 
 
 @static
-class _Line(Static):
+class _Taps(Static):
     taps: int
     stride: int
 
@@ -58,7 +58,7 @@ def _start(bias: Buffer, channel: Lanes) -> Lanes:
 
 
 @traced
-def _masks(line: _Line, x0: Lanes, dilation: Lanes, width: Lanes) -> tuple[Lanes, ...]:
+def _masks(line: _Taps, x0: Lanes, dilation: Lanes, width: Lanes) -> tuple[Lanes, ...]:
     """For each tap, which of the pixels that a vector of outputs spans are within the row."""
     lanes, masks = iota(line.stride * WIDTH), []
     for tap in range(line.taps):
@@ -70,7 +70,7 @@ def _masks(line: _Line, x0: Lanes, dilation: Lanes, width: Lanes) -> tuple[Lanes
 
 @traced
 def _add(
-    line: _Line,
+    line: _Taps,
     total: Lanes,
     w: Buffer,
     w_line: Lanes,

@@ -11,7 +11,7 @@ from nbquant._backend.device import Device
 from nbquant._base import checks
 from nbquant._interop.arrays import take
 from nbquant._interop.tensor_checks import symbolic_tracing_error
-from nbquant._values.qparams import QParams
+from nbquant._values.qparams import QParams, scaling_of
 from nbquant.cpu._device import HOST
 from nbquant.torch import _ops
 
@@ -24,7 +24,7 @@ def fake_quantize(x: Tensor, qp: QParams, *, seed: int | None = None) -> Tensor:
     Without a `seed`, stochastic rounding draws one from torch's CPU generator.
     """
     check_input(x)
-    operands = operands_of(checks.instance("qp", qp, QParams), x)
+    operands = operands_of(qp, x)
     if x.requires_grad and torch.is_grad_enabled():
         return _ops.fake_quantize_with_mask(x, *operands, seed_tensor(qp.rounding, seed))[0]
     return _ops.fake_quantize(x, *operands, seed_tensor(qp.rounding, seed))
@@ -39,13 +39,14 @@ def check_input(x: Any) -> None:
 
 def operands_of(qp: QParams, x: Tensor | None = None) -> tuple[Any, ...]:
     """The qparams as an operator takes them. The tensors share their memory: never change them."""
-    settings, arrays = qp._portable
-    if not (x is None or torch.compiler.is_compiling() or (qp._home.is_host and not x.is_cuda)):
+    scaling = scaling_of(qp)
+    settings, arrays = scaling.portable
+    if not (x is None or torch.compiler.is_compiling() or (scaling.home.is_host and not x.is_cuda)):
         # The qparams keep this copy, whereas the operator would make one on every call. It must,
         # though, for an `x` that is traced or wrapped, which only the dispatcher can take.
         with contextlib.suppress(TypeError):
             device = take("x", x)[0]
-            return *(None if a is None else device.export(a) for a in qp._on(device)), settings
+            return *(None if a is None else device.export(a) for a in scaling.on(device)), settings
     return *(None if a is None else torch.as_tensor(a) for a in arrays), settings
 
 

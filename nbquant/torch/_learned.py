@@ -13,10 +13,11 @@ from nbquant._backend.device import not_capturable
 from nbquant._base import checks
 from nbquant._base.dtypes import E8M0, FLOAT32
 from nbquant._base.eager import eager
-from nbquant._ops.choose import choose_qparams, minmax, qparams_of
+from nbquant._ops.choose import choose_qparams, minmax
 from nbquant._values.descriptions import settings_text
-from nbquant._values.qparams import QParams, Scales
-from nbquant._values.scheme import Scheme
+from nbquant._values.qparams import QParams, qparams_from, scaling_of
+from nbquant._values.scaling import Scales
+from nbquant._values.scheme import Scheme, recipe_of
 from nbquant.torch import _ops
 from nbquant.torch._functional import (
     check_input,
@@ -41,7 +42,7 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
 
     def __init__(self, scheme: Scheme, *, grad_factor: float | None = None) -> None:
         super().__init__()
-        self._scheme = checks.instance("scheme", scheme, Scheme)
+        self._scheme, recipe = scheme, recipe_of(scheme)
         self.grad_factor = (
             None if grad_factor is None else checks.finite("grad_factor", grad_factor)
         )
@@ -52,15 +53,15 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
             "tensor_scale", torch.ones((), dtype=torch.float32) if two_level else None
         )
         # Plain values, which `torch.compile` can read.
-        self._settings = settings_text(scheme._rule, scheme._granularity)
-        format = scheme._rule.format
+        self._settings = settings_text(recipe.rule, recipe.granularity)
+        format = recipe.rule.format
         self._codes = format.min, format.max
         self._middle = middle(format)
         whole = not (symmetric and self._middle % 1)
         self._zero_dtype = getattr(torch, zero_point_dtype(format).name if whole else "float32")
-        self._scale_limits = scheme._smallest_scale, scheme._largest_scale
-        self._powers_of_two = scheme._scale_dtype == E8M0
-        exact = self._powers_of_two or scheme._scale_dtype == FLOAT32
+        self._scale_limits = recipe.smallest_scale, recipe.largest_scale
+        self._powers_of_two = recipe.scale_format == E8M0
+        exact = self._powers_of_two or recipe.scale_format == FLOAT32
         self._to_scale_format = None if exact else QParams(scheme.scale_format, 1.0)
 
     @property
@@ -137,17 +138,11 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         zero_point = self._usable_zero_point()
         if zero_point is not None and self._scheme.mapping != "float":
             zero_point = zero_point.to(self._zero_dtype)
-        shared = _ops.as_qparams(
-            self._usable_scale(),
-            zero_point,
-            self.tensor_scale,
-            self._settings,
-            self._scheme._scale_dtype,
-        )
+        arrays = self._usable_scale(), zero_point, self.tensor_scale
+        shared = scaling_of(_ops.as_qparams(*arrays, self._settings))
         # A CUDA graph can only keep alive the memory that nbquant allocated.
-        home = shared._home
-        scales = Scales(*(a if a is None else home.clone(a) for a in shared._scales))
-        return qparams_of(self._scheme, home, scales)
+        scales = Scales(*(a if a is None else shared.home.clone(a) for a in shared.scales))
+        return qparams_from(recipe_of(self._scheme).scaling(shared.home, scales))
 
     def extra_repr(self) -> str:
         return repr(self._scheme)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from nbquant._backend.device import not_capturable
 from nbquant._base import checks
-from nbquant._observers.observer import Observer
-from nbquant._values.qparams import QParams
+from nbquant._observers.observer import Observer, blank_state, ledger_of
+from nbquant._values.qparams import QParams, scaling_of
 from nbquant.torch import _ops
 from nbquant.torch._functional import check_input, device_of, fake_quantize, operands_of
 
@@ -50,7 +50,9 @@ class FakeQuantize(nn.Module):
         """The qparams that `forward` applies, until the observer next changes."""
         qp = self._current_qparams()
         scale, zero_point, tensor_scale, settings = operands_of(qp)
-        return _ops.as_qparams(scale, zero_point, tensor_scale, settings, qp._scale_format)
+        return _ops.as_qparams(
+            scale, zero_point, tensor_scale, settings, scaling_of(qp).scale_format
+        )
 
     @property
     def scale(self) -> Tensor:
@@ -101,25 +103,25 @@ class FakeQuantize(nn.Module):
 
     def _current_qparams(self) -> QParams:
         # An observer replaces its state whenever it changes, except in a graph's replay.
-        if self._qparams is None or self._chosen_from is not self.observer._state:
+        if self._qparams is None or self._chosen_from is not ledger_of(self.observer).state:
             return self._choose_qparams()
         return self._qparams
 
     @torch.compiler.disable
     def _choose_qparams(self) -> QParams:
         qp = self.observer.qparams()
-        self._qparams = None if self.observer._is_in_graph() else qp
-        self._chosen_from = self.observer._state
+        self._qparams = None if ledger_of(self.observer).is_in_graph() else qp
+        self._chosen_from = ledger_of(self.observer).state
         return qp
 
     def _prepare_for_eval(self) -> None:
         """Chooses the qparams now, since a compiled graph cannot."""
-        if not self.training and self.observer._state is not None:
+        if not self.training and ledger_of(self.observer).state is not None:
             self._current_qparams()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # State on the host follows the next input to any device. No cast touches it.
-        if not self.observer._device.is_host:
+        if not ledger_of(self.observer).device.is_host:
             self.observer.load_state_dict(self.observer.state_dict())
             self._prepare_for_eval()
         return super()._apply(fn, recurse)
@@ -144,7 +146,7 @@ class FakeQuantize(nn.Module):
         """Stands for the state before any data: loaders ask only for the keys that a module has."""
         scheme = self.observer.scheme
         shape = () if scheme.axis is None and scheme.block is None else (0,)
-        fields = self.observer._empty_state(shape)._asdict()
+        fields = blank_state(self.observer, shape)._asdict()
         return {name: array for name, array in fields.items() if array is not None}
 
     def _load_from_state_dict(

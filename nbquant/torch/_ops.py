@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import nbquant
 from nbquant._base.dtypes import FLOAT32, INT32, INT64
 from nbquant._interop.arrays import check_same_device, take, take_typed
+from nbquant._ops import apply
 from nbquant._values.descriptions import settings_from
-from nbquant._values.qparams import QParams, Scales
+from nbquant._values.qparams import QParams, qparams_from
+from nbquant._values.scaling import Scales, Scaling
 from nbquant.torch._registration import operator, shapes_of
 
 
@@ -43,7 +44,7 @@ def as_qparams(
         view("zero_point", zero_point, block.shape, INT32, INT64, FLOAT32),
         view("tensor_scale", tensor_scale, (), FLOAT32),
     )
-    return QParams._trusted(*settings_from(settings), scale_format, home, scales)
+    return qparams_from(Scaling(*settings_from(settings), scale_format, home, scales))
 
 
 def _dense(name: str, x: Tensor) -> Tensor:
@@ -72,7 +73,7 @@ def fake_quantize(
 ) -> Tensor:
     """Keeps `x` for the backward pass, which also has LSQ's gradients for the qparams."""
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    return nbquant.fake_quantize(_dense("x", x), qp, seed=_number(seed, x))
+    return apply.fake_quantize(_dense("x", x), qp, seed=_number(seed, x))
 
 
 @operator
@@ -86,12 +87,12 @@ def fake_quantize_with_mask(
 ) -> tuple[Tensor, Tensor]:
     """Keeps only the mask for the backward pass, in which the qparams are constants."""
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    return nbquant.fake_quantize(_dense("x", x), qp, return_mask=True, seed=_number(seed, x))
+    return apply.fake_quantize(_dense("x", x), qp, return_mask=True, seed=_number(seed, x))
 
 
 @operator
 def apply_mask(dy: Tensor, mask: Tensor) -> Tensor:
-    return nbquant.apply_mask(_dense("dy", dy), mask)
+    return apply.apply_mask(_dense("dy", dy), mask)
 
 
 @operator
@@ -105,7 +106,7 @@ def learnable_backward(
     seed: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    dx, dscale, dzero = nbquant.learnable_backward(dy, _dense("x", x), qp, seed=_number(seed, x))
+    dx, dscale, dzero = apply.learnable_backward(dy, _dense("x", x), qp, seed=_number(seed, x))
     return dx, dscale.float().contiguous(), dzero.float().contiguous()
 
 

@@ -29,6 +29,6 @@ assert np.dtype("uint8") not in (*qparams.SCALE_FORMATS, *bytes._CODE_BITS)
 
 def test_a_name_needs_no_dtype(tmp_path):
     package = shutil.copytree(Path(nq.__file__).parent, tmp_path / "nbquant")
-    source, last = package / "_formats.py", '    "nf4": nf4,'
+    source, last = package / "_base" / "formats.py", '    "nf4": nf4,'
     source.write_text(source.read_text().replace(last, last + ENTRIES))
     subprocess.run([sys.executable, "-c", CHECKS], cwd=tmp_path, check=True)

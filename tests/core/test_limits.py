@@ -15,6 +15,7 @@ import nbquant as nq
 from nbquant._base.limits import JsonLimits
 from nbquant._saving import archive
 from nbquant._values.descriptions import settings_from, settings_text
+from nbquant._values.qparams import scaling_of
 from tests.capped import attempts_under_a_cap, write_sparse
 
 ZEROS = np.zeros(2**18, np.float32)
@@ -151,7 +152,9 @@ def test_save_refuses_what_load_would(tmp_path, monkeypatch):
 def test_settings_have_limits_that_the_longest_ones_meet():
     codebook = nq.Codebook(np.linspace(-1e-30, 1e-30, 256))
     qp = nq.QParams(codebook, np.ones((1,) * 64), block=(2**62,) * 64)
-    rule, granularity = settings_from(settings_text(qp._rule, qp._granularity))
+    rule, granularity = settings_from(
+        settings_text(scaling_of(qp).rule, scaling_of(qp).granularity)
+    )
     assert (rule.format, granularity.block) == (codebook, qp.block)
     for text, limit in ("[" * 500, "32 levels"), ("[" * 10**5, "64,000"):
         with pytest.raises(ValueError, match=limit):

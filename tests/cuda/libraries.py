@@ -161,13 +161,13 @@ class SimulatedTorch(_Simulated, Torch):
     def __init__(self, device, monkeypatch):
         super().__init__(device)
         torch = self.torch = pytest.importorskip("torch")
-        library = _libraries.Torch(0)
+        library = _libraries.TorchGpu(0)
         library._place = torch.device("cpu")
         #: Each call of `record_stream`, as the tensor's address and the stream.
         self.recorded = []
 
         def allocate(shape, dtype):
-            array = _libraries.Torch.allocate(library, shape, dtype)
+            array = _libraries.TorchGpu.allocate(library, shape, dtype)
             tensor = self._visible(array.memory.owner)
             if graph := self._driver.captures.graph(self.stream):
                 # The graph's pool.

@@ -142,7 +142,7 @@ def test_a_call_that_would_run_outside_the_capture_is_refused(device, driver):
 
 
 def test_qparams_from_another_gpu_must_be_copied_before_the_capture(device, driver):
-    second = _libraries.Numba(1)
+    second = _libraries.NumbaGpu(1)
     x, qp = on_stream(device, 33), nq.choose_qparams(second.export(second.upload(X)), ROWS)
     with driver.captures.capturing(33), pytest.raises(RuntimeError, match="cuda:1 to cuda:0"):
         nq.quantize(x, qp)

@@ -12,6 +12,7 @@ from numba.cuda.cudadrv.devicearray import DeviceNDArray
 from numba.cuda.cudadrv.driver import Stream
 
 import nbquant as nq
+from nbquant._values.qparams import scaling_of
 from nbquant.cuda import _intake, _libraries
 from tests.cuda.libraries import SimulatedCuPy, SimulatedTorch
 from tests.cuda.lookalikes import Interface, Shared
@@ -157,8 +158,8 @@ def test_torch_autograd(driver, torch):
 
 def test_torch_gets_a_scale_that_another_library_cached(device, torch):
     qp, home = nq.QParams("int8", 0.25), _intake.take_tensor("x", torch.zeros(1))[0]
-    qp._on(_intake.take("x", device.put(X))[0])
-    assert home.export(qp._on(home).block).item() == 0.25
+    scaling_of(qp).on(_intake.take("x", device.put(X))[0])
+    assert home.export(scaling_of(qp).on(home).block).item() == 0.25
 
 
 _READS = ("cuLaunchKernel", "cuMemcpyDtoHAsync")
@@ -210,7 +211,7 @@ def test_torchs_operators_wait_for_scales_from_another_stream(device, driver, mo
     with library.on_stream(44), driver.recording() as (calls, _):
         fake_quantize(x, qp)
     assert (22, 44) in waits(calls[: names(calls).index("cuLaunchKernel")])
-    assert (qp._scales.block.address, 44) in library.recorded
+    assert (scaling_of(qp).scales.block.address, 44) in library.recorded
 
 
 def test_chosen_scales_never_wait_for_the_host(device, driver):
@@ -253,7 +254,7 @@ def test_an_interface_may_use_numpy_integers(device, driver):
 
 
 def test_the_second_gpu_and_mixed_devices(device):
-    library = _libraries.Numba(1)
+    library = _libraries.NumbaGpu(1)
     second = library.export(library.upload(X))
     codes = nq.quantize(second, QP)
     assert _intake.take("codes", codes)[0].name == "cuda:1"

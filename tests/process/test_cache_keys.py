@@ -12,6 +12,7 @@ from numba.core.ccallback import CFunc
 import nbquant as nq
 from nbquant._backend import disk_cache
 from nbquant._lanes import Static, static
+from nbquant._values.qparams import scaling_of
 from nbquant.cpu import _compiler, _launch, _numba_cache
 from nbquant.cpu._compiler import bind
 from nbquant.cpu._launch import launch
@@ -85,7 +86,7 @@ def test_a_setting_that_numba_notices_only_as_it_compiles_stores_nothing(disk, e
 
 
 def test_code_from_outside_the_package_is_not_covered():
-    method = nq.QParams("nf4", 1)._rule.method
+    method = scaling_of(nq.QParams("nf4", 1)).rule.method
     assert disk_cache.covers((bind, (np.ndarray, np.dtype("bfloat16")), int, None, method))
     holder, closure = dataclasses.replace(method, outline=Outside()), nq.__getattr__
     for outside in store_length, Outside, Outside(), holder, closure:

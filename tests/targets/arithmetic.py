@@ -9,18 +9,15 @@ from unittest import mock
 import numpy as np
 
 import nbquant as nq
-from nbquant._arithmetic.elementwise import Quantize, Shifted
 from nbquant._arithmetic.equation import ARITHMETICS
-from nbquant._arithmetic.rounding import ROUNDINGS, noise_key
+from nbquant._arithmetic.rounding import ROUNDINGS
 from nbquant._arithmetic.scales import MAPPINGS, SCALE_RULES
-from nbquant._backend.device import Job
-from nbquant._base.blocks import grid_of
 from nbquant._base.dtypes import COMPUTE_DTYPE
 from nbquant._base.formats import NAMED
-from nbquant._values.qparams import SCALE_FORMATS
+from nbquant._values.qparams import SCALE_FORMATS, qparams_from, scaling_of
+from nbquant._values.scaling import Chunk
 from nbquant.compat import deepspeed, pytorch
 from nbquant.cpu import _caches
-from nbquant.cpu._device import HOST
 from nbquant.cpu._target import TARGET
 from tests import oracle
 from tests.compat import test_deepspeed
@@ -103,10 +100,9 @@ def stochastic(format):
 @family()
 def stochastic_chunk():
     """As Dask rounds the chunk that starts at element 9."""
-    step = Shifted(Quantize(nq.QParams("int8", 1, rounding="stochastic")._rule.method))
-    x, codes = np.full(55, 0.5, np.float32), np.empty(55, np.int8)
-    job = Job(step, (x,), (codes,), (np.ones(1, np.float32), None), (None, noise_key(0), 9))
-    HOST.run(job, grid_of(x.shape, indexed=True))
+    whole = scaling_of(nq.QParams("int8", 1, rounding="stochastic"))
+    part = qparams_from(whole.with_scales(whole.home, whole.scales, chunk=Chunk((64,), 9)))
+    codes = nq.quantize(np.full(55, 0.5, np.float32), part, seed=0)
     yield
     np.testing.assert_array_equal(codes, WENT_UP[9:])
 

@@ -23,7 +23,7 @@ _QUANTIZED_ENDINGS = (".weight_packed", ".weight_scale", ".weight_scale_inv", ".
 
 
 @dataclass(frozen=True)
-class Plan:
+class Selection:
     scheme: nq.Scheme
     layers: list[Tensor]
     #: Every other tensor, and why it stays as it is.
@@ -54,13 +54,13 @@ def check_unquantized(tensors: Sequence[Tensor], config: dict[str, Any], path: P
             )
 
 
-def make_plan(
+def select(
     tensors: Sequence[Tensor],
     config: dict[str, Any],
     name: str,
     options: Options,
     ignore: Sequence[str],
-) -> Plan:
+) -> Selection:
     reasons = {t: reason_to_keep(t, config) or _reason_to_ignore(t, ignore) for t in tensors}
     warn_of_idle_patterns(tensors, ignore)
     candidates = [tensor for tensor, reason in reasons.items() if reason is None]
@@ -76,7 +76,7 @@ def make_plan(
         found = "; ".join(dict.fromkeys(kept.values())) or "nothing"
         raise ValueError(f"the model has no layer that {name} can compress. It has: {found}")
     dtype = _model_dtype(config, layers)
-    return Plan(with_scales_as(dtype, scheme), layers, kept, dtype)
+    return Selection(with_scales_as(dtype, scheme), layers, kept, dtype)
 
 
 def warn_of_idle_patterns(tensors: Sequence[Tensor], patterns: Sequence[str]) -> None:

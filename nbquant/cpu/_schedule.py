@@ -32,7 +32,7 @@ class Share(NamedTuple):
     total_span: int = 0
 
 
-class Plan:
+class Schedule:
     """`repeats` of the grid's rows may be joined into one, whose blocks repeat that many times."""
 
     def __init__(self, share: Share, axes: tuple[Axis, ...], repeats: int = 1) -> None:
@@ -43,20 +43,20 @@ class Plan:
         #: Whether a block comes in several runs, or has a copy of its totals that some task skips.
         self.revisits = share.pieces > 1 or repeats > 1 or any(a.block > 1 for a in axes[:-1])
         self.positions = UINT32 if last_index(axes) < 1 << 32 else UINT64
-        #: The start of the stage for each kind of job that has used this plan.
+        #: The start of the stage for each kind of job that has used this schedule.
         self.bound: dict[Hashable, Stage] = {}
         # With at least two axes, most grids share their kernels.
         self.geometry = Flat((share, axes if len(axes) > 1 else (Axis(1, 1, 0, 0), *axes)))
 
 
 @functools.lru_cache(maxsize=4096)
-def flat_plan(size: int, span: int) -> Plan:
+def flat_schedule(size: int, span: int) -> Schedule:
     """For a job without blocks, whose tasks must line up with those of another."""
-    return Plan(Share(size, span, span, 1), grid_of((size,)).axes)
+    return Schedule(Share(size, span, span, 1), grid_of((size,)).axes)
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(grid: Grid, totals_per_block: int, whole_blocks: bool = False) -> Plan:
+def schedule_of(grid: Grid, totals_per_block: int, whole_blocks: bool = False) -> Schedule:
     """`whole_blocks` keeps each block within one task, however large it is."""
     axes, blocks, repeats = grid.axes, grid.blocks, 1
     if totals_per_block <= 1 and not whole_blocks:
@@ -77,7 +77,7 @@ def plan(grid: Grid, totals_per_block: int, whole_blocks: bool = False) -> Plan:
         share = Share(
             grid.size, span, piece, pieces, blocks * totals_per_block, band_totals * bands
         )
-    return Plan(share, axes, repeats)
+    return Schedule(share, axes, repeats)
 
 
 def _join_short_rows(axes: tuple[Axis, ...]) -> tuple[tuple[Axis, ...], int]:

@@ -1,0 +1,131 @@
+"""`Scaling`: the record inside a `QParams`, which is how the rest of the package reads one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbquant._arithmetic.equation import Shared
+from nbquant._arithmetic.scales import StoreScale, WholeScale
+from nbquant._backend.device import Array, Device, Job
+from nbquant._base.blocks import Granularity, Grid, Order, Shape
+from nbquant._base.dtypes import FLOAT32
+from nbquant._values.descriptions import settings_text
+from nbquant._values.rule import Rule
+
+
+class Scales(NamedTuple):
+    """The arrays of a `Scaling`, all on one device."""
+
+    #: float32, in the public shape of the scale.
+    block: Array
+    #: The same shape. None stands for integer zeros.
+    zero: Array | None = None
+    #: One float32 that multiplies every block's scale.
+    tensor: Array | None = None
+
+
+class Chunk(NamedTuple):
+    """Where an array lies in a larger one, whose indices stochastic rounding is to go by."""
+
+    whole: Shape = ()
+    #: The C-order index of its first element there.
+    origin: int | None = None
+
+
+_UNCUT = Chunk()
+
+
+class Scaling:
+    """Checks nothing and copies nothing, so it can wrap what a kernel has yet to write.
+
+    `home` is the device of `scales`. Never change a field, nor an array.
+    """
+
+    __slots__ = (
+        *("rule", "granularity", "scale_format", "home", "scales", "chunk"),
+        *("portable", "_copies"),
+    )
+
+    def __init__(
+        self,
+        rule: Rule,
+        granularity: Granularity,
+        scale_format: np.dtype,
+        home: Device,
+        scales: Scales,
+        chunk: Chunk = _UNCUT,
+    ) -> None:
+        self.rule = rule
+        self.granularity = granularity
+        self.scale_format = scale_format
+        self.home = home
+        self.scales = scales
+        self.chunk = chunk
+        arrays = [a if a is None else home.for_tracing(a) for a in scales]
+        #: The settings as text, and the arrays: plain attributes, for `torch.compile` to read.
+        self.portable = settings_text(rule, granularity), tuple(arrays)
+        self._copies: dict[Hashable, tuple[Array | None, ...]] = {home.name: scales}
+
+    def with_scales(
+        self,
+        home: Device,
+        scales: Scales,
+        granularity: Granularity | None = None,
+        chunk: Chunk = _UNCUT,
+    ) -> Scaling:
+        granularity = granularity or self.granularity
+        return Scaling(self.rule, granularity, self.scale_format, home, scales, chunk)
+
+    def on(self, device: Device) -> Scales:
+        """The arrays on `device`, where they are copied once, for its library to read."""
+        scales = Scales(*device.fetch_once(self.scales, self.home, self._copies))
+        for array in scales:
+            if array is not None:
+                device.lend(array)
+        return scales
+
+    def check_fits(self, grid: Grid) -> None:
+        if self.scales.block.shape != grid.scale_shape:
+            axis, block = self.granularity
+            raise ValueError(
+                f"scale must have shape {grid.scale_shape} for this input with axis={axis} "
+                f"and block={block}, not {self.scales.block.shape}"
+            )
+
+    def for_grid(self, device: Device, grid: Grid, order: Order) -> tuple[Array, ...]:
+        """The three arrays as the params of a job."""
+        self.check_fits(grid)
+        if grid.blocks == 1 and self.home.is_host:
+            return self.scales
+        scales: tuple[Array, ...] = device.fetch_once(self.scales, self.home, self._copies)
+        block, zero, tensor = scales
+        if block.ndim < 2:
+            return scales
+        zero = zero if zero is None else device.dense(zero, order)
+        return device.dense(block, order), zero, tensor
+
+    def whole_scale(self) -> Array:
+        """Each block's scale times the tensor scale."""
+        block, _, tensor = self.scales
+        if tensor is None:
+            return block
+        return self._mapped(Job(WholeScale(), (), uniform=Shared(tensor)), FLOAT32)
+
+    def stored_scale(self) -> Array:
+        return self._mapped(Job(StoreScale(self.scale_format), ()), self.scale_format)
+
+    def _mapped(self, job: Job, dtype: np.dtype) -> Array:
+        block = self.home.dense(self.scales.block)
+        result = self.home.empty(block.shape, dtype)
+        self.home.map(job._replace(inputs=(block,), outputs=(result,)))
+        return result
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Those of `QParams.from_stored` that rebuild it, on the host."""
+        block, zero, tensor = (None if a is None else self.home.download(a) for a in self.scales)
+        stored, rule = np.asarray(block, order="C").astype(self.scale_format), self.rule
+        options = {"tensor_scale": tensor, **self.granularity._asdict(), **rule.options}
+        return (rule.format, stored, 0 if zero is None else zero), options
