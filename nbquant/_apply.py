@@ -18,6 +18,7 @@ from nbquant._qparams import QParams
 
 #: Up to this size, NumPy's two passes over codes take less time than one threaded kernel.
 _CACHED_BYTES = 4 << 20
+UNPACK_ADVICE = ": if they are packed, unpack them first"
 
 
 @eager
@@ -48,7 +49,7 @@ def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> An
     is_float = isinstance(format, Float)
     source = Source("q", q, {format.dtype: 0, unsigned(format.dtype): 0} if is_float else INTEGERS)
     dtype = source.result_dtype(dtype, out)
-    largest = _largest_byte(format) if _may_be_packed(source, qp) else None
+    largest = largest_byte(format) if _may_be_packed(source, qp) else None
     if source.device.is_host:
         _check_stored_codes(source, format, largest)
         largest = None
@@ -68,7 +69,7 @@ def _may_be_packed(source: Source, qp: QParams) -> bool:
     return not (is_narrow and source.grid(qp._granularity).block_shape[-1:] > (1,))
 
 
-def _largest_byte(format: Format) -> int | None:
+def largest_byte(format: Format) -> int | None:
     """The largest uint8 that is a code, or None for any. A larger one is most likely packed."""
     bits = format.bits - (isinstance(format, Int) and format.signed)
     # Qparams that were chosen with `reduce_range` also serve codes of all eight bits.
@@ -77,7 +78,7 @@ def _largest_byte(format: Format) -> int | None:
 
 
 def _check_stored_codes(source: Source, format: Format, largest: int | None) -> None:
-    codes, advice = source.array, ": if they are packed, unpack them first"
+    codes, advice = source.array, UNPACK_ADVICE
     if isinstance(format, Codebook):
         check_codes("q", source.device, codes, 0, len(format.values) - 1, advice)
     elif largest is not None and codes.max(initial=0) > largest:

@@ -1,6 +1,7 @@
 """Keeps a compile safe from the rest of the process: its threads, signals, forks and float mode."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import signal
@@ -16,6 +17,8 @@ from nbquant._float_mode import with_subnormals
 _INTERRUPTS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)
 ]
+#: More than any platform's `struct sigaction`.
+_SIGACTION_BYTES = 512
 
 
 def compile_once(build: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,9 +54,24 @@ def _interrupts_deferred() -> Iterator[None]:
             pending.callback(handlers[number], number, frame)
 
         for number, handler in handlers.items():
+            restoring.enter_context(_native_handler_kept(number))
             restoring.callback(signal.signal, number, handler)
             signal.signal(number, defer)
         yield
+
+
+@contextlib.contextmanager
+def _native_handler_kept(number: int) -> Iterator[None]:
+    """`signal.signal` also removes a handler that C code, such as `faulthandler`, put over it."""
+    if os.name != "posix":
+        yield
+        return
+    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
+    sigaction(number, None, action)
+    try:
+        yield
+    finally:
+        sigaction(number, action, None)
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,6 +6,7 @@ import numpy as np
 
 from nbquant._apply import fake_quantize
 from nbquant._choose import choose_qparams
+from nbquant._float_mode import with_subnormals
 from nbquant._formats import Int
 from nbquant._scheme import Scheme
 
@@ -19,6 +20,7 @@ _TRIM_LEVELS = 256
 _CANDIDATES = 128
 
 
+@with_subnormals()
 def search_ranges(
     histograms: np.ndarray,
     lo: np.ndarray,

@@ -14,6 +14,7 @@ from typing import Any
 from nbquant._blocks import Shape
 
 _USE_THE_OPERATOR = "use nbquant.torch.fake_quantize, or a module that has seen data, in eval mode"
+_NESTED = "a nested tensor: pass each part of its unbind()"
 _SUBCLASS_ADVICE = {
     "DTensor": "pass its to_local() or full_tensor()",
     "AsyncCollectiveTensor": "pass the result of its wait()",
@@ -34,7 +35,7 @@ class TensorChecks:
         """Lets views of `tensor` be real, unless a tracer would take results for constants."""
         torch = self._torch
         # Among fake tensors, a real one is indeed a constant.
-        if not self._has_fake_mode():
+        if not (self._has_fake_mode() or self._is_constant_of_trace(tensor)):
             self.check_untraced(name)
         # Results on a GPU come from `torch.empty`, which would give them no memory.
         is_wrapping = self._has_fake_mode() or torch._C._are_functorch_transforms_active()
@@ -43,8 +44,20 @@ class TensorChecks:
                 f"{name} must not be a CUDA tensor under FakeTensorMode or a torch.func transform: "
                 f"{_USE_THE_OPERATOR}"
             )
+        trace = torch._C._get_tracing_state()
         with torch._C._DisableFuncTorch(), torch.utils._python_dispatch._disable_current_modes():
-            yield
+            torch._C._set_tracing_state(None)
+            try:
+                yield
+            finally:
+                torch._C._set_tracing_state(trace)
+
+    def _is_constant_of_trace(self, tensor: Any) -> bool:
+        """Whether `torch.jit.trace` is running, and itself takes the tensor for a constant."""
+        internals = self._torch._C
+        if not internals._is_tracing() or tensor.requires_grad:
+            return False
+        return bool(internals._get_value_trace(tensor).node().kind() == "prim::Constant")
 
     def check_untraced(self, name: str) -> None:
         if self._torch._C._is_tracing():
@@ -55,7 +68,7 @@ class TensorChecks:
             return
         raise TypeError(
             f"{name} must not be a tensor under {tracer}, which cannot record this call and would "
-            f"keep its result as a constant: {_USE_THE_OPERATOR}"
+            f"keep its result as a constant: make it before tracing, or {_USE_THE_OPERATOR}"
         )
 
     def plain(self, name: str, tensor: Any) -> Any:
@@ -97,7 +110,7 @@ class TensorChecks:
         """What a tensor without usable storage is. None if it needs none: it is empty, or meta."""
         torch = self._torch
         if tensor.is_nested:
-            return "a nested tensor: pass each part of its unbind()"
+            return _NESTED
         if tensor.layout != torch.strided:
             return f"one of layout {tensor.layout}: pass its to_dense()"
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -145,6 +158,14 @@ def _span(shape: Shape, steps: Shape) -> int:
 
 def _not_plain(name: str, problem: str | None) -> TypeError:
     return TypeError(f"{name} must be a plain, strided tensor, not {problem}")
+
+
+def check_dispatchable(name: str, tensor: Any) -> None:
+    """Names the kinds that torch's dispatcher would refuse an operator for, obscurely."""
+    if tensor.is_nested:
+        raise _not_plain(name, _NESTED)
+    if type(tensor).__name__ == "DTensor":
+        raise _not_plain(name, f"a DTensor: {_SUBCLASS_ADVICE['DTensor']}")
 
 
 def symbolic_tracing_error(name: str) -> TypeError:

@@ -28,6 +28,7 @@ from nbquant._dtypes import (
     UINT8,
 )
 from nbquant._eager import eager
+from nbquant._float_mode import with_subnormals
 from nbquant._formats import Float, as_format
 from nbquant._frameworks import is_instance, library_of
 from nbquant._qparams import QParams, Quantized
@@ -66,6 +67,7 @@ _CODES = (
 
 
 @eager
+@with_subnormals()
 def quantize_linear(
     x: Any,
     y_scale: Any,
@@ -103,6 +105,7 @@ def quantize_linear(
 
 
 @eager
+@with_subnormals()
 def dequantize_linear(
     x: Any,
     x_scale: Any,
@@ -123,6 +126,7 @@ def dequantize_linear(
 
 
 @eager
+@with_subnormals()
 def dynamic_quantize_linear(x: Any) -> tuple[Any, Any, Any]:
     """DynamicQuantizeLinear: `(y, y_scale, y_zero_point)`, from the finite values of `x`."""
     device, x = host_array("x", x, COMPUTE_DTYPE)
@@ -138,6 +142,7 @@ def dynamic_quantize_linear(x: Any) -> tuple[Any, Any, Any]:
 
 
 @eager
+@with_subnormals()
 def matmul_integer(A: Any, B: Any, a_zero_point: Any = None, b_zero_point: Any = None) -> Any:
     """MatMulInteger. Zero points are per tensor, per row of `A` or per column of `B`."""
     device, a = host_array("A", A, _BYTES)
@@ -147,6 +152,7 @@ def matmul_integer(A: Any, B: Any, a_zero_point: Any = None, b_zero_point: Any =
 
 
 @eager
+@with_subnormals()
 def qlinear_matmul(
     a: Any,
     a_scale: Any,
@@ -168,6 +174,7 @@ def qlinear_matmul(
 
 
 @eager
+@with_subnormals()
 def conv_integer(
     x: Any, w: Any, x_zero_point: Any = None, w_zero_point: Any = None, **attributes: Any
 ) -> Any:
@@ -180,6 +187,7 @@ def conv_integer(
 
 
 @eager
+@with_subnormals()
 def qlinear_conv(
     x: Any,
     x_scale: Any,

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbquant import _checks
-from nbquant._apply import check_codes
+from nbquant._apply import UNPACK_ADVICE, check_codes, largest_byte
 from nbquant._arrays import take, take_typed
 from nbquant._device import Device
-from nbquant._dtypes import INT64, INTEGERS
+from nbquant._dtypes import INT64, INTEGERS, UINT8
 from nbquant._formats import Int
 from nbquant._qparams import QParams, Quantized
 from nbquant.cpu._device import HOST
@@ -119,6 +119,8 @@ def _quantized(name: str, value: Any) -> tuple[Device, np.ndarray, QParams]:
     if codes.dtype != format.dtype:
         check_codes(f"{name}.codes", device, codes, format.min, format.max)
         codes = codes.astype(format.dtype)
+    elif codes.dtype == UINT8 and (largest := largest_byte(format)) is not None:
+        check_codes(f"{name}.codes", device, codes, 0, largest, UNPACK_ADVICE)
     return device, codes, value[1]
 
 

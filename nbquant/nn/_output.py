@@ -7,6 +7,7 @@ import numpy as np
 
 from nbquant._arithmetic.step import as_operand, from_operand
 from nbquant._dtypes import FLOAT32, FLOAT64, INT32, INT64
+from nbquant._float_mode import with_subnormals
 from nbquant._lanes import Lanes, Static, clamp, constant, maximum, static, where
 from nbquant.nn._operands import Affine
 
@@ -102,6 +103,7 @@ class Sums(NamedTuple):
 
 
 @np.errstate(all="ignore")
+@with_subnormals()
 def output_stage(
     sums: Sums, bias: np.ndarray, out: Affine | None, relu: bool, requantization: str
 ) -> OutputStage:

@@ -11,7 +11,7 @@ from nbquant._arithmetic.rounding import checked_seed
 from nbquant._arrays import take
 from nbquant._device import Device
 from nbquant._qparams import QParams
-from nbquant._tensor_checks import symbolic_tracing_error
+from nbquant._tensor_checks import check_dispatchable, symbolic_tracing_error
 from nbquant.cpu._device import HOST
 from nbquant.torch import _ops
 
@@ -35,6 +35,7 @@ def check_input(x: Any) -> None:
         raise symbolic_tracing_error("x")
     if _checks.instance("x", x, Tensor).dtype not in _FLOATS:
         raise TypeError(f"x must be a tensor of float16, bfloat16, float32, float64, not {x.dtype}")
+    check_dispatchable("x", x)
 
 
 def operands_of(qp: QParams, x: Tensor | None = None) -> tuple[Any, ...]:

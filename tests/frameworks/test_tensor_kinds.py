@@ -81,7 +81,7 @@ def test_dtensor(mesh):
     whole = DTensor.from_local(sample(), mesh, [Replicate()])
     for tensor in whole, whole[1:], torch.nn.Parameter(whole[1:]), whole.bfloat16()[1:]:
         assert_refused(tensor, "DTensor.*to_local")
-        with pytest.raises((NotImplementedError, RuntimeError), match=r"nbquant\.fake_quantize"):
+        with pytest.raises(TypeError, match=r"DTensor.*to_local"):
             nqt.fake_quantize(tensor, QP)
     np.testing.assert_array_equal(nq.fake_quantize(whole[1:].to_local(), QP), rounded(X[1:]))
 
@@ -138,6 +138,12 @@ PARTS = {"whole": lambda x: x, "sliced": lambda x: x[1:], "with gaps": lambda x:
 def test_what_is_not_plain_memory_is_refused(message):
     for part in PARTS.values():
         assert_refused(REFUSED[message](part(sample())), message)
+
+
+@pytest.mark.parametrize("kind", ["nested tensor", "NestedTensor"])
+def test_the_operator_names_a_nested_tensor(kind):
+    with pytest.raises(TypeError, match="nested tensor"):
+        nqt.fake_quantize(REFUSED[kind](sample()), QP)
 
 
 def test_the_operator_serves_subclasses_that_pass_it_on():

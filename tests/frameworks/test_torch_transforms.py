@@ -234,6 +234,13 @@ def test_symbolic_tracing_is_refused(module):
         torch.fx.symbolic_trace(lambda x: module.fake_quantize(x, QP))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_may_dequantize_its_constants():
+    codes = nq.quantize(X, QP)
+    traced = torch.jit.trace(lambda x: x + nq.dequantize(codes, QP), X)
+    assert_equal(traced(OTHER), OTHER + reference(X))
+
+
 def test_real_tensors_among_fake_ones_are_constants():
     scale, out = torch.tensor(0.25, dtype=torch.bfloat16), torch.zeros(2, 3)
     with FakeTensorMode():

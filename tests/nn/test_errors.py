@@ -106,3 +106,10 @@ def test_arrays_on_a_gpu_are_refused(monkeypatch):
     for call in (lambda: layer(X), lambda: nn.conv2d(REAL_X, REAL_W), lambda: nn.to_nhwc(REAL_X)):
         with pytest.raises(ValueError, match=r"x.* must be on the CPU.* not on cuda:0"):
             call()
+
+
+@pytest.mark.parametrize("use", [nn.qrelu, nn.QLinear])
+def test_packed_codes_are_refused(use):
+    packed = nq.Quantized(nq.pack([[3, 9, 5, 1]], 4), nq.QParams("uint4", 1))
+    with pytest.raises(ValueError, match="unpack them first"):
+        use(packed)

@@ -136,6 +136,18 @@ def flushing_caller():
     assert not (x[2:3] * 1).view(np.uint32).any(), "the caller's mode was not restored"
 
 
+def native_signal_handler():
+    import faulthandler
+    import signal
+
+    with open(os.devnull, "w") as dumps:
+        faulthandler.register(signal.SIGINT, dumps)
+        check_quantize(size=100)
+        # Python's own handler would raise KeyboardInterrupt.
+        signal.raise_signal(signal.SIGINT)
+    print("handled")
+
+
 def submodules_on_demand():
     import nbquant as nq
 

@@ -69,3 +69,7 @@ def test_a_signal_waits_for_the_outermost_step_even_if_that_fails(number):
 
 def test_submodules_are_imported_when_first_named():
     run(scenarios.submodules_on_demand)
+
+
+def test_a_compile_leaves_a_native_signal_handler_in_place():
+    assert run(scenarios.native_signal_handler) == "handled"

@@ -18,7 +18,7 @@ from nbquant._device import Job
 from nbquant._dtypes import COMPUTE_DTYPE
 from nbquant._formats import NAMED
 from nbquant._qparams import SCALE_FORMATS
-from nbquant.compat import deepspeed, pytorch
+from nbquant.compat import deepspeed, onnx, pytorch
 from nbquant.cpu import _caches
 from nbquant.cpu._device import HOST
 from nbquant.cpu._target import TARGET
@@ -257,10 +257,12 @@ def flushing_to_zero():
 @family()
 def float_mode():
     x, entries = np.float32([1e-40, 2e-40]), [0, 0.9e-40, 1.9e-40, 1, 2]
+    scale = np.float32(1e-41)
     with flushing_to_zero():
         codes = nq.quantize(x, nq.QParams("int8", 1e-41))
         places = nq.quantize(x, nq.QParams(nq.Codebook(entries), 1))
+        by_onnx = onnx.quantize_linear(x, scale, np.int8(0))
         flushed = x * 1
     yield
-    assert (codes.tolist(), places.tolist()) == ([10, 20], [1, 2])
+    assert [each.tolist() for each in (codes, by_onnx, places)] == [[10, 20], [10, 20], [1, 2]]
     assert not flushed.view(np.uint32).any(), "the caller's mode was not restored"

@@ -1,7 +1,7 @@
 """The families of packed bytes: each width and each layout."""
 
+import gguf
 import numpy as np
-import pytest
 
 import nbquant as nq
 from nbquant._apply import _CACHED_BYTES
@@ -40,7 +40,7 @@ def _encoded(name):
     if layout.block is None:
         x = rows_of_every_kind(77)
         return x, *numpy_rowwise(x, layout.bits)
-    gguf, x = pytest.importorskip("gguf"), rows_of_every_kind(3 * layout.block)
+    x = rows_of_every_kind(3 * layout.block)
     kind = gguf.GGMLQuantizationType[name.upper()]
     data = gguf.quants.quantize(x, kind)
     return x, data, gguf.quants.dequantize(data, kind)
