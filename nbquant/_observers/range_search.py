@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from nbquant._base.float_mode import with_subnormals
 from nbquant._base.formats import Int
 from nbquant._ops.apply import fake_quantize
 from nbquant._ops.choose import choose_qparams
@@ -19,6 +20,7 @@ _TRIM_LEVELS = 256
 _CANDIDATES = 128
 
 
+@with_subnormals()
 def search_ranges(
     histograms: np.ndarray,
     lo: np.ndarray,

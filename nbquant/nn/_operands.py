@@ -7,10 +7,10 @@ import numpy as np
 
 from nbquant._backend.device import Device
 from nbquant._base import checks
-from nbquant._base.dtypes import INT64, INTEGERS
+from nbquant._base.dtypes import INT64, INTEGERS, UINT8
 from nbquant._base.formats import Int
 from nbquant._interop.arrays import take, take_typed
-from nbquant._ops.apply import check_codes
+from nbquant._ops.apply import UNPACK_ADVICE, check_codes, largest_byte
 from nbquant._values.qparams import QParams, Quantized, scaling_of
 from nbquant.cpu._device import HOST
 
@@ -119,6 +119,8 @@ def _quantized(name: str, value: Any) -> tuple[Device, np.ndarray, QParams]:
     if codes.dtype != format.dtype:
         check_codes(f"{name}.codes", device, codes, format.min, format.max)
         codes = codes.astype(format.dtype)
+    elif codes.dtype == UINT8 and (largest := largest_byte(format)) is not None:
+        check_codes(f"{name}.codes", device, codes, 0, largest, UNPACK_ADVICE)
     return device, codes, value[1]
 
 
