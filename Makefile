@@ -38,6 +38,7 @@ lint: $(VENV)/.has-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 bench: peers
 	$(RUN) -m benchmarks $(ARGS)

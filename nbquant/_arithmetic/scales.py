@@ -82,7 +82,7 @@ class Limits(NamedTuple):
         """In a kernel, with the floats as floats."""
         *floats, carry, lowest_zero, highest_zero = self
         floats = [from_operand(operand, dtype) for operand in floats]
-        return self._make([*floats, carry.to(unsigned(dtype)), lowest_zero, highest_zero])
+        return Limits._make([*floats, carry.to(unsigned(dtype)), lowest_zero, highest_zero])
 
 
 class Choosing(NamedTuple):

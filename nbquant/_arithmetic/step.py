@@ -12,7 +12,7 @@ from nbquant._lanes import Lanes, Static, maximum, minimum
 class Site(NamedTuple):
     """What a step knows about its elements besides their values.
 
-    `block`, `uniform` and `operands` are the job's records of those names, with `Lanes` for numbers.
+    `block`, `uniform` and `operands` are the job's records of those names, now of `Lanes`.
     """
 
     #: Each element's position in C order, as uint64. It means something if the step is `indexed`.

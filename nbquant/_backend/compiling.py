@@ -9,9 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from numba.core.compiler_lock import global_compiler_lock
-
 from nbquant._base.float_mode import with_subnormals
+from nbquant._lanes.numba_internals import global_compiler_lock
 
 #: Those whose handlers raise as a rule: Ctrl-C, a request to stop, and a timeout.
 _INTERRUPTS = [

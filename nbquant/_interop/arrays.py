@@ -1,6 +1,5 @@
 """Turns whatever a caller passes into arrays that kernels can use, and results back."""
 
-import importlib
 from collections import UserList, deque
 from collections.abc import Collection
 from typing import Any
@@ -72,7 +71,9 @@ def _with_items_taken(name: str, items: Any, depth: int = 1) -> Any:
 def lazy_version(value: Any) -> Any:
     """The module that knows the chunks of `value` if it is a Dask array, else None."""
     if type(value) is not np.ndarray and is_instance(value, "dask.array", "Array"):
-        return importlib.import_module("nbquant._interop.dask")
+        from nbquant._interop import dask
+
+        return dask
     return None
 
 

@@ -1,4 +1,4 @@
-"""The geometry of Dask's chunks: cutting them to suit the blocks, and calling a function on each."""
+"""The geometry of Dask's chunks: cutting them to suit the blocks, and visiting each."""
 
 import functools
 import itertools

@@ -4,7 +4,6 @@ No library is imported here: whoever holds one of its arrays has imported it.
 """
 
 import functools
-import importlib
 import sys
 from typing import Any
 
@@ -220,7 +219,9 @@ def _library(kind: type[Library]) -> Library:
 
 @functools.cache
 def _cuda() -> Any:
-    return importlib.import_module("nbquant.cuda._intake")
+    from nbquant.cuda import _intake
+
+    return _intake
 
 
 def _unsupported(name: str, place: object) -> ValueError:

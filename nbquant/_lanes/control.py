@@ -8,16 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from numba.core import cgutils
-
 from nbquant._lanes.emitter import current_emitter
+from nbquant._lanes.numba_internals import alloca_once
 from nbquant._lanes.values import Lanes, constant
 
 
 class Variable:
     def __init__(self, initial: Lanes) -> None:
         self._dtype, self._width = initial.dtype, initial.width
-        self._slot = cgutils.alloca_once(current_emitter().builder, initial.value.type)
+        self._slot = alloca_once(current_emitter().builder, initial.value.type)
         self.set(initial)
 
     def get(self) -> Lanes:

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from nbquant._lanes.intrinsics import I32, VOID, mangled, portable_signature
+from nbquant._lanes.numba_internals import get_or_insert_function
 
 
 class Emitter:
@@ -36,7 +36,7 @@ class Emitter:
                 raise TypeError(f"this target has no intrinsic {name}")
             if signature != expected:
                 raise TypeError(f"{name} must be called as {expected}, not as {signature}")
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        function = get_or_insert_function(self.builder.module, signature, name)
         return self.builder.call(function, operands)
 
     def own_signature(self, name: str, called_as: Any) -> Any:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numba.core import cgutils
 
 from nbquant._base.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, unsigned
 from nbquant._lanes.emitter import current_emitter
 from nbquant._lanes.halves import NARROW, WIDEN
+from nbquant._lanes.numba_internals import alloca_once
 from nbquant._lanes.values import Lanes, constant, iota, llvm_type
 
 
@@ -65,6 +65,6 @@ class Buffer:
 def scratch(dtype: np.dtype, length: int) -> Buffer:
     """Uninitialized memory on the kernel's stack."""
     builder = current_emitter().builder
-    memory = cgutils.alloca_once(builder, llvm_type(UINT8), size=length * dtype.itemsize)
+    memory = alloca_once(builder, llvm_type(UINT8), size=length * dtype.itemsize)
     memory.align = 64
     return Buffer(memory, dtype, _int64(length))

@@ -6,11 +6,11 @@ import hashlib
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from nbquant._base.dtypes import INT32, INT64
 from nbquant._lanes.emitter import current_emitter
 from nbquant._lanes.memory import Buffer
+from nbquant._lanes.numba_internals import global_constant
 from nbquant._lanes.values import Lanes, concatenate, constant, where
 
 #: Beyond this many permutes, loading each lane's entry is faster.
@@ -84,5 +84,5 @@ def _constant_buffer(entries: np.ndarray) -> Buffer:
     name = f"table_{entries.dtype}_{hashlib.sha256(entries.tobytes()).hexdigest()[:16]}"
     if name not in module.globals:
         items = [constant(item, entries.dtype).value for item in entries.tolist()]
-        cgutils.global_constant(module, name, ir.Constant.literal_array(items))
+        global_constant(module, name, ir.Constant.literal_array(items))
     return Buffer(module.globals[name], entries.dtype, None)

@@ -9,15 +9,13 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
-from numba.core import cgutils
-from numba.core.datamodel import default_manager
 from numba.extending import intrinsic, models, register_model
-from numba.np.numpy_support import as_dtype
 
 from nbquant._base.dtypes import BFLOAT16, FLOAT16, INT64, unsigned
 from nbquant._lanes.emitter import emitting
 from nbquant._lanes.memory import Buffer
-from nbquant._lanes.values import Lanes, constant, llvm_type
+from nbquant._lanes.numba_internals import as_dtype, default_manager, make_array
+from nbquant._lanes.values import Lanes, llvm_type
 
 _T = TypeVar("_T")
 _INSTANCES: dict[tuple[type, str], Any] = {}
@@ -187,14 +185,3 @@ def _to_numba(context: Any, builder: Any, numba_type: Any, result: Any) -> Any:
     items = zip(numba_type, result, strict=True)
     values = [_to_numba(context, builder, item_type, item) for item_type, item in items]
     return context.make_tuple(builder, numba_type, values)
-
-
-def make_array(context: Any, builder: Any, array_type: Any, pointer: Any, length: Any) -> Any:
-    """A flat Numba array over memory that it does not own."""
-    array = context.make_array(array_type)(context, builder)
-    itemsize = constant(as_dtype(array_type.dtype).itemsize, INT64).value
-    array.data = builder.bitcast(pointer, array.data.type)
-    array.nitems, array.itemsize = length, itemsize
-    array.shape = cgutils.pack_array(builder, [length])
-    array.strides = cgutils.pack_array(builder, [itemsize])
-    return array._getvalue()

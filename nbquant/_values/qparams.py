@@ -204,7 +204,7 @@ _OPTIONS = {
 
 def scaling_of(qp: Any, name: str = "qp") -> Scaling:
     """The record inside an argument that must be a `QParams`."""
-    return checks.instance(name, qp, QParams)._scaling
+    return checks.instance(name, qp, QParams)._scaling  # noqa: SLF001
 
 
 def qparams_from(scaling: Scaling, kind: type[QParams] = QParams) -> QParams:

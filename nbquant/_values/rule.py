@@ -24,7 +24,11 @@ class Rule:
         self.rounding = rounding
         self.arithmetic = arithmetic
         self.saturate = saturate
-        self.options = {"rounding": rounding, "arithmetic": arithmetic, "saturate": saturate}
+        self.options: dict[str, Any] = {
+            "rounding": rounding,
+            "arithmetic": arithmetic,
+            "saturate": saturate,
+        }
         self.method = Method(outline_of(format), rounding, arithmetic, saturate)
         #: For each dtype: the operands on the host, and their copies on each device.
         self._operands: dict[np.dtype, tuple[tuple[Any, ...], dict[Hashable, Any]]] = {}

@@ -153,7 +153,7 @@ class Scheme:
 
 def recipe_of(scheme: Any) -> Recipe:
     """The record inside an argument that must be a `Scheme`."""
-    return checks.instance("scheme", scheme, Scheme)._recipe
+    return checks.instance("scheme", scheme, Scheme)._recipe  # noqa: SLF001
 
 
 def _mx(format: str, **options: Any) -> Scheme:

@@ -19,13 +19,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
-from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from nbquant._backend.compiling import compile_once
 from nbquant._lanes import Static, StaticType, current_emitter, element_type, traced
 from nbquant._lanes.emitter import emitting
-from nbquant._lanes.tracing import from_numba, make_array
+from nbquant._lanes.numba_internals import CFunc, call_dispatcher, make_array
+from nbquant._lanes.tracing import from_numba
 from nbquant.cpu._numba_cache import DiskCache
 
 Kernel: TypeAlias = Callable[..., None]
@@ -167,9 +167,7 @@ def _caller(kernel: Kernel, operand_types: Any) -> Any:
             with emitting(builder, context):
                 kernel(*map(functools.partial(from_numba, builder), argument_types, arguments))
         else:
-            kernel_type = types.Dispatcher(helper(kernel))
-            call = kernel_type.get_call_type(context.typing_context, argument_types, {})
-            context.get_function(kernel_type, call)(builder, arguments)
+            call_dispatcher(context, builder, helper(kernel), argument_types, arguments)
         return builder.ptrtoint(next(slots), WORD)
 
     return intrinsic(lambda typing_context, frame, task: (types.int64(frame, task), generate))

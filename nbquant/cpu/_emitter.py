@@ -6,10 +6,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import config
-from numba.core import cgutils
 
 from nbquant._lanes import Emitter, register_emitter
 from nbquant._lanes.intrinsics import BYTE_POINTER, I32, VOID
+from nbquant._lanes.numba_internals import if_unlikely, is_null, raise_in_kernel
 from nbquant.cpu._target import ARCHITECTURE, CACHE_LINE, TARGET
 
 _STREAM_ALIGNMENT = 16
@@ -59,7 +59,7 @@ class CpuEmitter(Emitter):
         if mask is not None or size < 32 or size % _STREAM_ALIGNMENT:
             return super().store(pointer, value, mask)
         misaligned = builder.and_(builder.ptrtoint(pointer, I32), I32(_STREAM_ALIGNMENT - 1))
-        with builder.if_else(cgutils.is_null(builder, misaligned)) as (aligned, otherwise):
+        with builder.if_else(is_null(builder, misaligned)) as (aligned, otherwise):
             with aligned:
                 store = builder.store(value, pointer, align=_STREAM_ALIGNMENT)
                 store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
@@ -76,8 +76,8 @@ class CpuEmitter(Emitter):
         before = builder.icmp_signed("<", index, index.type(0))
         after = builder.icmp_signed(">", builder.add(index, count), length)
         touches = builder.icmp_signed(">", count, count.type(0))
-        with cgutils.if_unlikely(builder, builder.and_(touches, builder.or_(before, after))):
-            self.context.call_conv.return_user_exc(builder, IndexError, ("out of bounds",))
+        with if_unlikely(builder, builder.and_(touches, builder.or_(before, after))):
+            raise_in_kernel(self.context, builder, IndexError, "out of bounds")
 
 
 def prefetch_line(emitter: Emitter, pointer: Any, byte_offset: int = 0) -> None:
@@ -97,10 +97,10 @@ def ieee_mode(builder: Any) -> Iterator[None]:
     saved = mode.read(emitter)
     default = saved.type(mode.default)
     unusual = builder.icmp_unsigned("!=", builder.and_(saved, saved.type(mode.settings)), default)
-    with cgutils.if_unlikely(builder, unusual):
+    with if_unlikely(builder, unusual):
         mode.write(emitter, default)
     yield
-    with cgutils.if_unlikely(builder, unusual):
+    with if_unlikely(builder, unusual):
         mode.write(emitter, saved)
 
 

@@ -13,10 +13,11 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import njit, prange, types
-from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from nbquant._backend.compiling import compile_once
+from nbquant._lanes.intrinsics import BYTE_POINTER
+from nbquant._lanes.numba_internals import array_reader, for_range, memset
 from nbquant.cpu._compiler import SLOT_WORDS, WORD, Stage
 from nbquant.cpu._contention import Contention
 from nbquant.cpu._emitter import ieee_mode
@@ -140,32 +141,24 @@ class _FrameType(types.Opaque):
 
 register_model(_FrameType)(models.OpaqueModel)
 
-#: Numba's struct for this type has room for any NumPy array. Its fields are found by name, as in
-#: Numba's own unboxing, so a change in their layout is followed or raises.
-_ANY_ARRAY = types.Array(types.uint8, 64, "A")
-
 
 @unbox(_FrameType)
 def _unbox_frame(frame_type: Any, items: Any, unboxing: Any) -> Any:
     builder, python = unboxing.builder, unboxing.pyapi
-    byte_pointer = cgutils.voidptr_t
-    adapt_type = ir.FunctionType(ir.IntType(32), [python.pyobj, byte_pointer])
-    adapt = cgutils.get_or_insert_function(builder.module, adapt_type, "numba_adapt_ndarray")
     length = python.list_size(items)
     frame = builder.alloca(WORD, builder.mul(length, WORD(SLOT_WORDS)))
-    struct = builder.alloca(unboxing.context.get_value_type(_ANY_ARRAY))
-    array = unboxing.context.make_array(_ANY_ARRAY)(unboxing.context, builder, ref=struct)
-    with cgutils.for_range(builder, length) as loop:
+    read_array = array_reader(unboxing)
+    with for_range(builder, length) as loop:
         item = python.list_getitem(items, loop.index)
         slot = builder.gep(frame, [builder.mul(loop.index, WORD(SLOT_WORDS))])
-        refused = builder.call(adapt, [item, builder.bitcast(struct, byte_pointer)])
-        with builder.if_else(cgutils.is_not_null(builder, refused)) as (is_int, is_array):
+        is_ndarray, array = read_array(item)
+        with builder.if_else(builder.not_(is_ndarray)) as (is_int, is_array):
             with is_int:
                 builder.store(python.long_as_longlong(item), slot)
             with is_array:
                 builder.store(builder.ptrtoint(array.data, WORD), slot)
                 builder.store(array.nitems, builder.gep(slot, [WORD(1)]))
-    return NativeValue(builder.bitcast(frame, byte_pointer), is_error=python.c_api_error())
+    return NativeValue(builder.bitcast(frame, BYTE_POINTER), is_error=python.c_api_error())
 
 
 @intrinsic
@@ -181,7 +174,7 @@ def _zeroed_counters(typing_context: Any, count: Any) -> Any:
         size = builder.mul(values[0], WORD(_COUNTER_SPACING))
         memory = builder.alloca(ir.IntType(8), size)
         memory.align = 8
-        cgutils.memset(builder, memory, size, 0)
+        memset(builder, memory, size, 0)
         return builder.ptrtoint(memory, WORD)
 
     return types.int64(types.int64), generate

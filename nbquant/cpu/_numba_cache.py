@@ -1,7 +1,6 @@
 """Puts the disk cache in the place of Numba's own, with a key for all that shapes CPU code."""
 
 import hashlib
-import pickle
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +8,15 @@ from typing import Any
 
 import numba
 from numba import config
-from numba.core import serialize
-from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
-from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
 
 from nbquant._backend import disk_cache
+from nbquant._lanes.numba_internals import (
+    NullCache,
+    dump_compiled,
+    load_compiled,
+    machine,
+    use_cache,
+)
 from nbquant.cpu._target import TARGET
 
 #: The names in `numba.config` that change the machine code. The others choose messages, dumps,
@@ -53,8 +54,7 @@ class DiskCache(NullCache):
     """
 
     def __init__(self, name: str, ingredients: tuple[Any, ...]) -> None:
-        machine = cpu_target.target_context.codegen().magic_tuple()
-        self._key = f"{name} {_settings()} {TARGET.features} {machine}"
+        self._key = f"{name} {_settings()} {TARGET.features} {machine()}"
         self._is_covered = disk_cache.covers(ingredients)
         self._is_settled = False
         identity = self._key.encode() if self._is_covered else uuid.uuid4().bytes
@@ -64,7 +64,7 @@ class DiskCache(NullCache):
     @contextmanager
     def serving(self, compiled: Any) -> Iterator[None]:
         """Inside, a dispatcher or a `CFunc` must be compiled, and does so through this cache."""
-        compiled._cache = self
+        use_cache(compiled, self)
         yield
         # The attribute is private. Were it renamed, every process would compile everything again.
         if not self._is_settled:
@@ -77,16 +77,14 @@ class DiskCache(NullCache):
         if payload is None:
             return None
         self._is_settled = True
-        # Finished code needs only the runtime. Refreshing the context would also import SciPy.
-        rtsys.initialize(target_context)
-        return CompileResult._rebuild(target_context, *pickle.loads(payload))
+        return load_compiled(target_context, payload)
 
     def save_overload(self, signature: Any, result: Any) -> None:
         self._is_settled = True
         # Numba reads the environment again as it starts to compile, and links in helpers that it
         # compiled earlier. So once the settings have changed, no key describes the result.
         if self._is_covered and {_settings()} == _SETTINGS_SEEN:
-            disk_cache.write(self._key, serialize.dumps(result._reduce()))
+            disk_cache.write(self._key, dump_compiled(result))
 
 
 def _settings() -> str:

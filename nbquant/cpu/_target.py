@@ -2,8 +2,8 @@
 
 import llvmlite.binding
 from numba import config
-from numba.core.codegen import get_host_cpu_features
 
+from nbquant._lanes.numba_internals import get_host_cpu_features
 from nbquant.cpu._arm import Arm
 from nbquant.cpu._capabilities import Target
 from nbquant.cpu._x86 import X86

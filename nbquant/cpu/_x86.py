@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from nbquant._base.dtypes import INT8, INT16, UINT8
 from nbquant._lanes import Emitter
 from nbquant._lanes.intrinsics import I1, I32, VOID
+from nbquant._lanes.numba_internals import alloca_once, alloca_once_value, if_unlikely, is_not_null
 from nbquant.cpu._capabilities import DotProduct, FloatMode, Intrinsic, Target
 
 #: Turning a feature off also turns off those that are built on it.
@@ -57,13 +57,13 @@ _LOAD_MXCSR = Intrinsic("llvm.x86.sse.ldmxcsr", (), VOID, (I32.as_pointer(),))
 
 
 def _read_mxcsr(emitter: Emitter) -> Any:
-    slot = cgutils.alloca_once(emitter.builder, I32)
+    slot = alloca_once(emitter.builder, I32)
     _STORE_MXCSR(emitter, slot)
     return emitter.builder.load(slot)
 
 
 def _write_mxcsr(emitter: Emitter, value: Any) -> None:
-    _LOAD_MXCSR(emitter, cgutils.alloca_once_value(emitter.builder, value))
+    _LOAD_MXCSR(emitter, alloca_once_value(emitter.builder, value))
 
 
 class X86(Target):
@@ -109,7 +109,7 @@ class X86(Target):
         converted, usual = _TO_BFLOAT16(emitter, x), builder.block
         # The instruction would flush a subnormal to zero, and keep the payload of a NaN.
         odd = builder.bitcast(_CLASSIFY(emitter, x, I32(_NAN_OR_SUBNORMAL)), ir.IntType(16))
-        with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, odd)):
+        with if_unlikely(builder, is_not_null(builder, odd)):
             otherwise = portable(), builder.block
         result = builder.phi(converted.type)
         result.add_incoming(converted, usual)

@@ -10,9 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
-from numba import cuda, types
-from numba.core import config
-from numba.cuda.cudadrv import nvrtc
+from numba import config, cuda, types
 from numba.extending import intrinsic
 
 from nbquant._backend import disk_cache
@@ -20,6 +18,7 @@ from nbquant._backend.compiling import undisturbed
 from nbquant._base.dtypes import INT64
 from nbquant._lanes import Lanes
 from nbquant._lanes.emitter import emitting
+from nbquant.cuda._numba_cuda import load_arrays, oldest_architecture
 from nbquant.cuda._operands import count_words, rebuild
 from nbquant.cuda._target import THREADS, set_architecture
 
@@ -86,7 +85,7 @@ def compile_ptx(program: Program, architecture: Architecture) -> str:
     words = count_words(program.fixed) + count_words(program.varying)
     signature = (types.UniTuple(types.int64, words),)
     bounds = (THREADS, 4) if program.kernel in _THRIFTY else THREADS
-    _load_numba_cuda()
+    load_arrays()
     ptx: str = cuda.compile_ptx(
         _entry(program, architecture).py_func,
         signature,
@@ -98,24 +97,13 @@ def compile_ptx(program: Program, architecture: Architecture) -> str:
 
 
 def _check_supported(architecture: Architecture) -> None:
-    oldest = nvrtc.get_lowest_supported_cc()
+    oldest = oldest_architecture()
     if architecture < oldest:
         raise RuntimeError(
             "this GPU has compute capability {}.{}, and the installed CUDA compiler needs {}.{} or "
             "later: for 6.0 to 7.2, as in a P100 or V100, pip install 'nbquant[cuda12]' in an "
             "environment without CUDA 13".format(*architecture, *oldest)
         )
-
-
-@functools.cache
-def _load_numba_cuda() -> None:
-    """numba-cuda names `np.row_stack` while it loads, which NumPy 2.5 has dropped."""
-    if not hasattr(np, "row_stack"):
-        np.row_stack = np.vstack  # noqa: NPY201
-        try:
-            importlib.import_module("numba.cuda.np.arrayobj")
-        finally:
-            del np.row_stack  # noqa: NPY201
 
 
 def assemble(ptx: str, architecture: Architecture) -> tuple[bytes, str]:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from nbquant._lanes import Emitter, register_emitter
 from nbquant._lanes.intrinsics import I32
+from nbquant._lanes.numba_internals import alloca_once
 
 #: The widest load or store.
 VECTOR_BYTES = 16
@@ -116,7 +116,7 @@ class GpuEmitter(Emitter):
 
     def load(self, pointer: Any, mask: Any = None) -> Any:
         builder = self.builder
-        result = cgutils.alloca_once(builder, pointer.type.pointee, zfill=True)
+        result = alloca_once(builder, pointer.type.pointee, zfill=True)
         if mask is None:
             for alignment in self._alignments(pointer):
                 builder.store(self._load_words(pointer, alignment), result)

@@ -8,10 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from cuda.bindings.driver import CUdeviceptr
-from numba.cuda.cudadrv import devices
-from numba.cuda.cudadrv.devicearray import DeviceNDArray
-from numba.cuda.cudadrv.driver import MemoryPointer
 
 from nbquant._backend import dlpack
 from nbquant._backend.dlpack import export_through, from_dlpack_of
@@ -22,6 +18,7 @@ from nbquant.cuda import _driver
 from nbquant.cuda._array import DeviceArray, Memory
 from nbquant.cuda._device import CudaDevice
 from nbquant.cuda._driver import LEGACY_STREAM
+from nbquant.cuda._numba_cuda import DeviceNDArray, as_numba_array
 
 
 def take(value: Any) -> tuple[CudaDevice, DeviceArray]:
@@ -162,11 +159,8 @@ class NumbaGpu(CudaDevice):
         return self._allocated(allocation, allocation.address, shape, dtype)
 
     def export(self, array: DeviceArray) -> Any:
-        size = array.size * array.dtype.itemsize
         with self.gpu:
-            address = CUdeviceptr(array.address)
-            pointer = MemoryPointer(devices.get_context(), address, size, owner=array.memory.owner)
-            return DeviceNDArray(array.shape, array.strides, array.dtype, self._stream, pointer)
+            return as_numba_array(array, self._stream)
 
 
 def _view_of_numba(array: Any) -> DeviceArray:

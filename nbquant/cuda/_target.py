@@ -7,11 +7,11 @@ from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from nbquant._base.dtypes import INT32, UINT8, UINT32, UINT64, unsigned
 from nbquant._lanes import Buffer, Lanes, current_emitter
 from nbquant._lanes.intrinsics import I32
+from nbquant._lanes.numba_internals import alloca_once_value
 from nbquant._lanes.values import llvm_type
 from nbquant.cuda._emitter import VECTOR_BYTES, GpuEmitter
 
@@ -62,7 +62,7 @@ def move(
 def prefetched(buffer: Buffer, at: Lanes, width: int = 1, wide: bool = True) -> Buffer:
     """Starts to load these items into registers. The thread only waits when it reads the result."""
     words = _words(buffer, at, width, wide).value
-    return Buffer(cgutils.alloca_once_value(_emitter().builder, words), buffer.dtype, None)
+    return Buffer(alloca_once_value(_emitter().builder, words), buffer.dtype, None)
 
 
 def _words(buffer: Buffer, at: Lanes | int, width: int, wide: bool) -> Lanes:

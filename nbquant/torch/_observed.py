@@ -92,7 +92,7 @@ class FakeQuantize(nn.Module):
     def _advance(self, x: Tensor) -> bool:
         """Observes and counts a call, unless it is a recomputation. True if it is delayed."""
         # The test of `torch.utils.module_tracker` for being in a backward pass.
-        if torch._C._current_graph_task_id() == -1:
+        if torch._C._current_graph_task_id() == -1:  # noqa: SLF001
             if self._delay_left and device_of(x).graph():
                 raise not_capturable("the count of quant_delay", "capture once the delay is over")
             if self.observer_enabled:
