@@ -8,7 +8,9 @@ import numpy as np
 
 from nbquant._arithmetic.step import Step
 from nbquant._base.blocks import Grid, Order, Shape, grid_of
+from nbquant._lanes.items import ItemProgram
 from nbquant._layouts.bits import RowStep
+from nbquant._layouts.encoders import OnePass
 from nbquant._layouts.layout import Layout
 
 #: A NumPy array, or a device's array with the same `shape`, `strides`, `dtype`, `ndim`, `size`,
@@ -92,6 +94,13 @@ class Device(ABC):
         self.run(job, grid_of((job.inputs[0].size,)))
 
     @abstractmethod
+    def run_items(self, program: ItemProgram, count: int, size: int, *operands: Any) -> int | None:
+        """Runs the program on `count` items of about `size` values each, in no fixed order.
+
+        An operand is a dense array, an int or None. Returns the first item that it refused, if any.
+        """
+
+    @abstractmethod
     def transcode(
         self, step: RowStep, source: Array, destination: Array, rows: int, columns: int
     ) -> None:
@@ -99,7 +108,7 @@ class Device(ABC):
 
     @abstractmethod
     def encode(
-        self, layout: Layout, x: Array, data: Array | None, blocks: int, length: int
+        self, encoder: OnePass, x: Array, data: Array | None, blocks: int, length: int
     ) -> int | None:
         """Encodes consecutive blocks, or only checks them if `data` is None.
 

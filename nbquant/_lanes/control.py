@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from nbquant._base.dtypes import INT64
 from nbquant._lanes.emitter import current_emitter
 from nbquant._lanes.numba_internals import alloca_once
 from nbquant._lanes.values import Lanes, constant
@@ -22,19 +23,25 @@ class Variable:
     def get(self) -> Lanes:
         return Lanes(current_emitter().builder.load(self._slot), self._dtype)
 
-    def set(self, value: Lanes | int) -> None:
+    def set(self, value: Lanes | float) -> None:
         lanes = value if isinstance(value, Lanes) else constant(value, self._dtype)
         current_emitter().builder.store(lanes.broadcast(self._width).value, self._slot)
 
 
+def _scalar(condition: Lanes) -> Any:
+    if condition.width > 1:
+        raise TypeError("the lanes cannot branch apart: use where(), or fold the condition")
+    return condition.value
+
+
 def when(condition: Lanes) -> AbstractContextManager[Any]:
     """`with when(condition):` is the kernel's `if`."""
-    return current_emitter().builder.if_then(condition.value)
+    return current_emitter().builder.if_then(_scalar(condition))
 
 
 def either(condition: Lanes) -> AbstractContextManager[Any]:
     """Gives two context managers: one for the `if`, one for the `else`."""
-    return current_emitter().builder.if_else(condition.value)
+    return current_emitter().builder.if_else(_scalar(condition))
 
 
 def loop_while(condition: Callable[[], Lanes]) -> Iterator[None]:
@@ -44,7 +51,7 @@ def loop_while(condition: Callable[[], Lanes]) -> Iterator[None]:
     test, body, done = (builder.append_basic_block(name) for name in ("test", "body", "done"))
     builder.branch(test)
     builder.position_at_end(test)
-    builder.cbranch(condition().value, body, done)
+    builder.cbranch(_scalar(condition()), body, done)
     builder.position_at_end(body)
     yield
     back_edge = builder.branch(test)
@@ -56,9 +63,9 @@ def loop_while(condition: Callable[[], Lanes]) -> Iterator[None]:
         back_edge.set_metadata("llvm.loop", loop_id)
 
 
-def loop(start: Lanes, stop: Lanes | int, step: Lanes | int | None = 1) -> Iterator[Lanes]:
+def loop(start: Lanes | int, stop: Lanes | int, step: Lanes | int | None = 1) -> Iterator[Lanes]:
     """`for i in loop(...)` is the kernel's `range`. With `step=None`, `i` doubles each time."""
-    counter = Variable(start)
+    counter = Variable(start if isinstance(start, Lanes) else constant(start, INT64))
     for _ in loop_while(lambda: counter.get() < stop):
         index = counter.get()
         yield index

@@ -13,7 +13,7 @@ from nbquant._lanes.numba_internals import alloca_once
 from nbquant._lanes.values import Lanes, constant, iota, llvm_type
 
 
-def _int64(number: Lanes | int) -> Lanes:
+def as_index(number: Lanes | int) -> Lanes:
     return number.to(INT64) if isinstance(number, Lanes) else constant(number, INT64)
 
 
@@ -44,19 +44,19 @@ class Buffer:
         """The memory from element `start` on, as another dtype."""
         length = self.length
         if length is not None:
-            length = (length - _int64(start)) * self.dtype.itemsize // dtype.itemsize
+            length = (length - as_index(start)) * self.dtype.itemsize // dtype.itemsize
         return Buffer(self.address(start), dtype, length)
 
     def address(self, index: Lanes | int) -> Any:
         builder = current_emitter().builder
         first = builder.bitcast(self.pointer, llvm_type(self._stored).as_pointer())
-        return builder.gep(first, [_int64(index).value])
+        return builder.gep(first, [as_index(index).value])
 
     def _access(self, index: Lanes | int, width: int, count: Lanes | None) -> tuple[Any, Any]:
         emitter = current_emitter()
         if self.length is not None:
-            touched = _int64(width if count is None else count)
-            emitter.check_bounds(_int64(index).value, touched.value, self.length.value)
+            touched = as_index(width if count is None else count)
+            emitter.check_bounds(as_index(index).value, touched.value, self.length.value)
         pointer_type = llvm_type(self._stored, width).as_pointer()
         mask = None if count is None else (iota(width) < count.to(INT32)).value
         return emitter.builder.bitcast(self.address(index), pointer_type), mask
@@ -67,4 +67,4 @@ def scratch(dtype: np.dtype, length: int) -> Buffer:
     builder = current_emitter().builder
     memory = alloca_once(builder, llvm_type(UINT8), size=length * dtype.itemsize)
     memory.align = 64
-    return Buffer(memory, dtype, _int64(length))
+    return Buffer(memory, dtype, as_index(length))

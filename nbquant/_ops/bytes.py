@@ -12,9 +12,10 @@ from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, FLOAT32, INT8, INT64, INTE
 from nbquant._base.eager import eager
 from nbquant._base.formats import BY_DTYPE
 from nbquant._interop.arrays import Source, lazy_version
-from nbquant._layouts import BY_NAME, Layout
+from nbquant._layouts import BY_NAME
 from nbquant._layouts.bits import Pack, Unpack, packed_bytes
-from nbquant._layouts.layout import Decode
+from nbquant._layouts.encoders import Encoder, Search
+from nbquant._layouts.layout import Decode, Layout
 from nbquant._ops.apply import check_codes, code_range
 
 LAYOUTS = tuple(BY_NAME)
@@ -74,7 +75,8 @@ def encode(x: Any, layout: str, *, out: Any = None) -> Any:
     """
     if lazy := lazy_version(x):
         return lazy.map_rows(encode, "x", x, out, layout=layout)
-    codec = _layout(layout)
+    encoder = _encoder(layout)
+    codec = encoder.layout
     source = Source("x", x, keep_order=False, dense=False)
     *rows, width = _rows_and_width("x", source.array)
     if codec.block and width % codec.block:
@@ -86,7 +88,7 @@ def encode(x: Any, layout: str, *, out: Any = None) -> Any:
     for target in (data,) if out is None else (None, data):
         for first_row, slab, slab_data in _slabs(source.device, source.array, target):
             blocks = math.prod(slab.shape[:-1]) * per_row
-            bad = source.device.encode(codec, slab, slab_data, blocks, length)
+            bad = _encode_blocks(source.device, encoder, slab, slab_data, blocks, length)
             if bad is not None:
                 values = source.device.download(slab).reshape(blocks, length)[bad]
                 row, part = divmod(first_row * per_row + bad, per_row)
@@ -148,10 +150,22 @@ def embedding_bag(
     return source.deliver(y, out)
 
 
-def _layout(name: Any) -> Layout:
+def _encoder(name: Any) -> Encoder:
     return BY_NAME[
         checks.choice("layout", name.lower() if isinstance(name, str) else name, BY_NAME)
     ]
+
+
+def _layout(name: Any) -> Layout:
+    return _encoder(name).layout
+
+
+def _encode_blocks(
+    device: Device, encoder: Any, x: Array, data: Array | None, blocks: int, length: int
+) -> int | None:
+    if isinstance(encoder, Search):
+        return device.run_items(encoder, blocks, length, x, data)
+    return device.encode(encoder, x, data, blocks, length)
 
 
 def _rows_and_width(name: str, array: Array) -> tuple[int, ...]:
@@ -174,8 +188,8 @@ def _decoded_width(layout: str, size: int, count: int | None) -> int:
     """The number of values in a row of `size` bytes."""
     codec = _layout(layout)
     if codec.block is None:
-        most = (size - codec.header_bytes) * 8 // codec.bits
-        fewest, allowed = max(most - 8 // codec.bits + 1, 0), f"at least {codec.header_bytes}"
+        most = (size - codec.header_bytes) * 8 // codec.code_bits
+        fewest, allowed = max(most - 8 // codec.code_bits + 1, 0), f"at least {codec.header_bytes}"
     else:
         blocks, extra = divmod(size, codec.block_bytes(codec.block))
         fewest = most = -1 if extra else blocks * codec.block
@@ -209,10 +223,12 @@ def _refuse_block(layout: str, values: np.ndarray, row: tuple[Any, ...], column:
     if not np.isfinite(values).all():
         at = int(np.argmin(np.isfinite(values)))
         raise ValueError(f"{place} must be finite, not {values[at]} in column {column + at}")
-    holder = _layout(layout).header[0]
+    holder = next(
+        (f.dtype for f in _layout(layout).header.values() if f.dtype.kind == "f"), FLOAT32
+    )
     raise ValueError(
         f"{place} spans {values.min():g} to {values.max():g} from column {column}, which overflows "
-        f"the {holder if holder.kind == 'f' else FLOAT32} scale or bias of {layout}"
+        f"the {holder} scale or bias of {layout}"
     )
 
 

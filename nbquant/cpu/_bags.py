@@ -1,5 +1,6 @@
 """The traversal that adds up encoded rows."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from nbquant._base.dtypes import FLOAT32, INT64
 from nbquant._lanes import Buffer, Lanes, Static, clamp, constant, maximum, minimum, static
 from nbquant._lanes.control import Variable, loop, when
 from nbquant._layouts.bags import bag_span, table_row
-from nbquant._layouts.layout import Layout
+from nbquant._layouts.layout import Layout, Places
 from nbquant.cpu._caches import prefetch
 from nbquant.cpu._compiler import bind, traced_kernel
 from nbquant.cpu._launch import launch
@@ -18,7 +19,6 @@ from nbquant.cpu._target import CACHE_LINE, WIDTH
 
 #: How many indices ahead the rows are asked for.
 _LOOKAHEAD = 16
-_ZERO = constant(0, INT64)
 
 
 @static
@@ -58,10 +58,9 @@ def _kernel(
     for bag in loop(task * bags_per_task, minimum((task + 1) * bags_per_task, offsets.length)):
         start, stop, is_span = bag_span(offsets, bag, offsets.length, indices.length)
         valid = Variable(is_span)
-        for part in loop(_ZERO, blocks_per_row):
-            for at in loop(_ZERO, layout.positions(length), panel_size):
-                # Only the places of these runs are used, so the compiler drops their loads.
-                runs = _runs(panel, Buffer(data.pointer, data.dtype, None), length, at)
+        for part in loop(0, blocks_per_row):
+            for at in loop(0, layout.positions(length), panel_size):
+                runs = _runs(panel, length, at)
                 sums = [Variable(constant([0] * WIDTH, FLOAT32)) for _ in runs]
                 for i in loop(start, stop):
                     upcoming = indices.load(minimum(i + _LOOKAHEAD, indices.length - 1)).to(INT64)
@@ -71,32 +70,38 @@ def _kernel(
                     weight = (
                         constant(1, FLOAT32) if weights is None else weights.load(i).to(FLOAT32)
                     )
-                    fields, codes = layout.open(data, row * blocks_per_row + part, length)
-                    for total, (*_, code) in zip(
-                        sums, _runs(panel, codes, length, at), strict=True
-                    ):
-                        total.set(layout.accumulate(total.get(), weight, code, *fields))
+                    places = layout.places(data, row * blocks_per_row + part, length)
+                    header, codes = layout.load_header(places), [*_codes(panel, places, length, at)]
+                    for total, (index, _), code in zip(sums, runs, codes, strict=True):
+                        total.set(layout.accumulate(total.get(), weight, code, header, index))
                 first = (bag * blocks_per_row + part) * length
                 factor = 1.0 / maximum(mean * (stop - start), 1).to(FLOAT32)
-                for total, (index, count, _) in zip(sums, runs, strict=True):
+                for total, (index, count) in zip(sums, runs, strict=True):
                     y.store(first + index, total.get() * factor, count)
         with when(~valid.get()):
             faults.store(0, constant(1, faults.dtype))
 
 
-def _runs(panel: Panel, codes: Buffer, length: Lanes, at: Lanes) -> list[tuple[Lanes, Any, Lanes]]:
-    """Each vector of a panel: the index of its first value, its count, and its codes."""
-    runs = []
+def _pieces(panel: Panel, length: Lanes, at: Lanes) -> Iterator[tuple[Lanes, Lanes | None]]:
     for start in range(0, panel.vectors * WIDTH, WIDTH):
-        count = clamp(length - at - start, 0, WIDTH) if panel.ragged else None
-        pieces = panel.layout.load_codes(codes, at + start, WIDTH, count)
-        runs += [(index, count, code) for index, code in pieces]
-    return runs
+        yield at + start, clamp(length - at - start, 0, WIDTH) if panel.ragged else None
+
+
+def _runs(panel: Panel, length: Lanes, at: Lanes) -> list[tuple[Lanes, Lanes | None]]:
+    """Each vector of a panel: the index of its first value, and its count."""
+    pieces = _pieces(panel, length, at)
+    return [(index, count) for start, count in pieces for index in panel.layout.runs(start)]
+
+
+def _codes(panel: Panel, places: Places, length: Lanes, at: Lanes) -> Iterator[Lanes]:
+    for start, count in _pieces(panel, length, at):
+        yield from panel.layout.load_codes(places, start, WIDTH, count)
 
 
 def _prefetch_panel(panel: Panel, data: Buffer, block: Lanes, length: Lanes, at: Lanes) -> None:
     layout = panel.layout
-    header, codes = layout.split(data, block, length)
-    prefetch(header[-1], 0)
-    for byte in range(0, panel.vectors * WIDTH * layout.bits // 8 + 1, CACHE_LINE):
-        prefetch(codes, (at >> 3) * layout.bits + byte)
+    places, (codes, _) = layout.places(data, block, length), layout.codes[0]
+    for name in list(layout.header)[-1:]:
+        prefetch(places[name], 0)
+    for byte in range(0, panel.vectors * WIDTH * layout.code_bits // 8 + 1, CACHE_LINE):
+        prefetch(places[codes], (at >> 3) * layout.code_bits + byte)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._arithmetic.step import Step, Tally, Total
+from nbquant._arithmetic.step import Step, Tally, Total, like
 from nbquant._backend.device import Device, Job
 from nbquant._base.blocks import Grid, Shape
 from nbquant._base.dtypes import FLOAT64
@@ -13,6 +13,7 @@ from nbquant.cpu._bags import embedding_bag
 from nbquant.cpu._caches import aligned_empty, stores_for
 from nbquant.cpu._compiler import Stage, bind
 from nbquant.cpu._encode import encode
+from nbquant.cpu._items import run_items
 from nbquant.cpu._launch import launch
 from nbquant.cpu._schedule import Schedule, flat_schedule, schedule_of
 from nbquant.cpu._sweep import Manner, Short, across_blocks, along_blocks
@@ -44,7 +45,7 @@ class CpuDevice(Device):
             tiled = (
                 p if p is None else np.tile(p.ravel("K"), schedule.repeats) for p in job.per_block
             )
-            job = job._replace(per_block=tuple(tiled))
+            job = job._replace(per_block=like(job.per_block, tiled))
         if not totals:
             launch(schedule.tasks, grid.size, _stage(job, schedule))
             return ()
@@ -75,6 +76,7 @@ class CpuDevice(Device):
             _stage(job, schedule, lookahead=schedule.share.span),
         )
 
+    run_items = staticmethod(run_items)
     transcode = staticmethod(transcode)
     encode = staticmethod(encode)
     embedding_bag = staticmethod(embedding_bag)

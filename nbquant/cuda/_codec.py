@@ -16,6 +16,7 @@ from nbquant._lanes import Buffer, Lanes, constant, iota, where
 from nbquant._lanes.control import Variable, either, loop, when
 from nbquant._layouts.bags import bag_span, table_row
 from nbquant._layouts.bits import RowStep, row_of
+from nbquant._layouts.encoders import OnePass
 from nbquant._layouts.layout import Layout
 from nbquant.cuda._compiler import thrifty
 from nbquant.cuda._control import each_thread, loop_ahead
@@ -63,7 +64,7 @@ def transcode(
 
 
 def encode(
-    layout: Layout,
+    encoder: OnePass,
     seating: Seating,
     blocks: Lanes,
     length: Lanes,
@@ -72,7 +73,7 @@ def encode(
     first_bad: Buffer,
 ) -> None:
     """A team measures a block, then reads it again, from the cache, to write it."""
-    statistic, length = layout.statistic, layout.length(length)
+    layout, statistic, length = encoder.layout, encoder.statistic, encoder.layout.length(length)
     seat = Seat(seating, cta_index().to(INT64), blocks)
     values, partial = row_of(x, seat.team, length), Totals(statistic)
     first, stride = where(seat.exists, seat.rank * WIDTH, length), seat.size.to(INT64) * WIDTH
@@ -85,18 +86,17 @@ def encode(
                 pairs = zip(terms, statistic.totals, strict=True)
                 terms = tuple(where(present, term, total.identity) for term, total in pairs)
             partial.add(terms)
-    fields, params, valid = layout.choose(*partial.combined(seat))
+    header, params, valid = encoder.choose(*partial.combined(seat))
     with when(seat.leads & ~valid):
         atomic("min", first_bad, 0, seat.team)
     if data is None:
         return
-    header, codes = layout.split(data, seat.team, length)
+    places = layout.places(data, seat.team, length)
     with when(seat.leads):
-        for place, field in zip(header, fields, strict=True):
-            place.store(0, field)
+        encoder.store_header(places, header)
     for at in loop(first, layout.positions(length), stride):
         for count in _counts(at, WIDTH, layout.positions(length)):
-            layout.encode_piece(values, codes, params, at, WIDTH, count)
+            encoder.store_piece(places, values, params, at, WIDTH, count)
 
 
 @thrifty
@@ -122,9 +122,10 @@ def embedding_bag(
             row, exists = table_row(bags.indices, i, rows)
         all_valid.set(all_valid.get() & exists)
         block = row * blocks_per_row.value + part
-        header, codes = layout.split(data, block, length)
-        warm(header[0], 0)
-        warm(codes, (at >> 3) * layout.bits)
+        places, (codes, _) = layout.places(data, block, length), layout.codes[0]
+        for name in list(layout.header)[:1]:
+            warm(places[name], 0)
+        warm(places[codes], (at >> 3) * layout.code_bits)
         return block
 
     for number in each_thread(bag_count * blocks_per_row.value * pieces.value):
@@ -136,17 +137,19 @@ def embedding_bag(
         share = 1.0 / (stop - start).to(FLOAT32)
 
         for count in _counts(at, WIDTH, layout.positions(length)):
-            # Only the places of these runs are used, so the compiler drops their loads.
-            runs = layout.load_codes(data, at, WIDTH, count)
+            runs = layout.runs(at)
             sums = [Variable(constant([0.0] * WIDTH, FLOAT32)) for _ in runs]
             ask = functools.partial(ask_for, part=part, at=at, all_valid=all_valid)
             for i, block in loop_ahead(start, stop, ask, _ROWS_AHEAD):
-                fields, codes = layout.open(data, block, length)
+                places = layout.places(data, block, length)
+                header = layout.load_header(places)
                 weight = constant(1, FLOAT32) if bags.weights is None else load(bags.weights, i)
-                terms = layout.load_codes(codes, at, WIDTH, count)
-                for total, (_, code) in zip(sums, terms, strict=True):
-                    total.set(layout.accumulate(total.get(), weight.to(FLOAT32), code, *fields))
-            for total, (index, _) in zip(sums, runs, strict=True):
+                codes = layout.load_codes(places, at, WIDTH, count)
+                for total, index, code in zip(sums, runs, codes, strict=True):
+                    total.set(
+                        layout.accumulate(total.get(), weight.to(FLOAT32), code, header, index)
+                    )
+            for total, index in zip(sums, runs, strict=True):
                 result = total.get()
                 if bags.mean:
                     result = where(stop > start, result * share, result)

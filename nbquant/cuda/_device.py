@@ -11,7 +11,9 @@ from nbquant._backend.device import Array, Bags, Device, Job, not_capturable
 from nbquant._base.blocks import Granularity, Grid, Shape, grid_of
 from nbquant._base.dtypes import INT64, unsigned
 from nbquant._lanes import Lanes, constant, static
+from nbquant._lanes.items import ItemProgram
 from nbquant._layouts.bits import RowStep
+from nbquant._layouts.encoders import OnePass
 from nbquant._layouts.layout import Layout
 from nbquant.cuda import _codec, _copy, _driver, _launches
 from nbquant.cuda._array import DeviceArray, Memory
@@ -116,6 +118,14 @@ class CudaDevice(Device):
                 return self._launch(launch, choose._replace(outputs=()), job)
         return super().run_dynamic(statistic, choose, job, grid)
 
+    def run_items(self, program: ItemProgram, count: int, size: int, *operands: Any) -> int | None:
+        if not count:
+            return None
+        if program.can_refuse:
+            return self._first_fault(_launches.items(program, count), operands)
+        self._launch(_launches.items(program, count), operands, None)
+        return None
+
     def transcode(
         self, step: RowStep, source: DeviceArray, destination: DeviceArray, rows: int, columns: int
     ) -> None:
@@ -124,11 +134,11 @@ class CudaDevice(Device):
             self._launch(_launches.transcode(step, rows, columns, width), source, destination)
 
     def encode(
-        self, layout: Layout, x: DeviceArray, data: DeviceArray | None, blocks: int, length: int
+        self, encoder: OnePass, x: DeviceArray, data: DeviceArray | None, blocks: int, length: int
     ) -> int | None:
         if not blocks:
             return None
-        return self._first_fault(_launches.encode(layout, blocks, length), x, data)
+        return self._first_fault(_launches.encode(encoder, blocks, length), x, data)
 
     def embedding_bag(
         self,

@@ -6,9 +6,11 @@ from nbquant._arithmetic.step import Step, Tally
 from nbquant._backend.device import Job
 from nbquant._base.blocks import Grid, grid_of
 from nbquant._base.dtypes import INT64
+from nbquant._lanes.items import ItemProgram
 from nbquant._layouts.bits import RowStep
+from nbquant._layouts.encoders import OnePass
 from nbquant._layouts.layout import Layout
-from nbquant.cuda import _codec, _copy, _sweep
+from nbquant.cuda import _codec, _copy, _items, _sweep
 from nbquant.cuda._divisor import Divisor
 from nbquant.cuda._driver import Launch
 from nbquant.cuda._emitter import VECTOR_BYTES
@@ -103,6 +105,12 @@ def tally(step: Tally, grid: Grid, placed: Placements) -> Launch:
 
 
 @_remembered
+def items(program: ItemProgram, count: int) -> Launch:
+    """Takes the program's operands, and a verdict or None."""
+    return Launch(_items.run_items, _ctas_for(count, 1), 0, (program, count))
+
+
+@_remembered
 def transcode(step: RowStep, rows: int, columns: int, width: int) -> Launch:
     """Takes the source and the destination."""
     pieces = _codec.pieces_of(step, columns, width)
@@ -111,14 +119,14 @@ def transcode(step: RowStep, rows: int, columns: int, width: int) -> Launch:
 
 
 @_remembered
-def encode(layout: Layout, blocks: int, length: int) -> Launch:
+def encode(encoder: OnePass, blocks: int, length: int) -> Launch:
     """Takes the values, the bytes or None, and a verdict."""
-    pieces = _codec.pieces_of(layout, length)
+    pieces = _codec.pieces_of(encoder.layout, length)
     # With fewer than four threads to a block, byte stores would split sectors.
     seating = Seating.of(team_size(pieces, _ITEMS_PER_THREAD, min(pieces, 4)))
-    operands = (layout, seating, blocks, length)
+    operands = (encoder, seating, blocks, length)
     return Launch(
-        _codec.encode, seating.batches(blocks), exchange_bytes(layout.statistic), operands
+        _codec.encode, seating.batches(blocks), exchange_bytes(encoder.statistic), operands
     )
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.cuda.instructions import PRED, TYPES, U32, PtxError, meaning
-from tests.cuda.memory import POISON, SharedMemory
+from tests.cuda.memory import POISON, LocalMemory, SharedMemory
 
 WARP, SECTOR = 32, 32
 _CTAS_AT_ONCE = 128
@@ -18,7 +18,7 @@ _MOST_BLOCKS_RUN = 1_000_000
 _S64 = TYPES["s64"]
 _ATOMICS = {"add": np.add, "min": np.minimum}
 _ACCESS = re.compile(
-    r"(ld|st|atom)\.(global|shared)(?:\.nc)?(?:\.(add|min))?(?:\.v([24]))?\.([bsuf]\d+)"
+    r"(ld|st|atom)\.(global|shared|local)(?:\.nc)?(?:\.(add|min))?(?:\.v([24]))?\.([bsuf]\d+)"
 )
 
 
@@ -51,6 +51,7 @@ class Kernel:
             self.tables[-1][:] = np.pad(given, (0, int(size) - given.size))
             self.symbols[name] = self.tables[-1].ctypes.data
         self.register_types, self.labels, self.blocks = {}, {}, [[]]
+        self.local_bytes = 0
         for statement in re.findall(r"[$\w]+:|[^\s{};][^;]*;", body):
             self._add(statement.rstrip(";"))
 
@@ -58,6 +59,8 @@ class Kernel:
         if declared := re.fullmatch(r"\.reg\s+\.(\w+)\s+(%?\w+)(<\d+>)?", statement):
             kind = "pred" if declared[1] == "pred" else "u" + declared[1][1:]
             self.register_types[declared[2]] = TYPES[kind]
+        elif declared := re.fullmatch(r"\.local\s.*\s(\w+)\[(\d+)\]", statement):
+            self.symbols[declared[1]], self.local_bytes = 0, int(declared[2])
         elif statement.endswith(":"):
             self.labels[statement[:-1]] = len(self.blocks)
             self.blocks.append([])
@@ -121,6 +124,7 @@ class _Machine:
         self.spaces = {
             "global": kernel.memory,
             "shared": SharedMemory(len(batch), threads, shared_bytes),
+            "local": LocalMemory(self.size, kernel.local_bytes),
         }
         self.next_block = np.zeros(self.size, int)
         self.sectors = {"ld": [], "st": []}

@@ -103,3 +103,17 @@ class SharedMemory:
             raise PtxError("read of shared memory that nobody wrote")
         self._written[places] = True
         return self._bytes.reshape(-1).view(dtype), start // dtype.itemsize
+
+
+class LocalMemory:
+    """The memory that each thread has to itself."""
+
+    def __init__(self, threads, size):
+        self._size, self._stride = size, -(-size // 16) * 16
+        self._bytes = np.full(threads * self._stride, POISON, np.uint8)
+
+    def locate(self, threads, address, size, dtype, access):
+        _check_alignment(address, size)
+        if ((address < 0) | (address + size > self._size)).any():
+            raise PtxError(f"out of bounds access to {self._size} bytes of local memory")
+        return self._bytes.view(dtype), (threads * self._stride + address) // dtype.itemsize

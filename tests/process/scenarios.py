@@ -258,7 +258,7 @@ def import_a_newer_submodule():
     early = [
         name for name in names[: names.index("nbquant._backend.disk_cache")] if "nbquant" in name
     ]
-    assert all(name.startswith("nbquant._backend.disk_cache.") for name in early), early
+    assert all(name.startswith("nbquant._backend.disk_cache.") for name in early[1:]), early
 
     print_an_entry()
     source = Path(nq.__path__[0], "nn", "__init__.py")

@@ -1,14 +1,18 @@
 """The families of packed bytes: each width and each layout."""
 
+from unittest import mock
+
 import gguf
 import numpy as np
 
 import nbquant as nq
 from nbquant._layouts import BY_NAME
 from nbquant._ops.apply import _CACHED_BYTES
+from tests.layouts import q6_k
 from tests.layouts.data import rows_of_every_kind
 from tests.layouts.test_pack import numpy_pack, random_codes
 from tests.layouts.test_rowwise import numpy_rowwise
+from tests.support import normal
 from tests.targets.table import family
 
 
@@ -36,10 +40,10 @@ def range_of_many_codes():
 
 def _encoded(name):
     """Values, and their owner's bytes and what it reads them as."""
-    layout = BY_NAME[name]
+    layout = BY_NAME[name].layout
     if layout.block is None:
         x = rows_of_every_kind(77)
-        return x, *numpy_rowwise(x, layout.bits)
+        return x, *numpy_rowwise(x, layout.code_bits)
     x = rows_of_every_kind(3 * layout.block)
     kind = gguf.GGMLQuantizationType[name.upper()]
     data = gguf.quants.quantize(x, kind)
@@ -64,3 +68,15 @@ def bags(name):
     terms = values[indices].astype(np.float64) * weights[:, None]
     expected = [terms[:3].sum(0), terms[3:3].sum(0), terms[3:].sum(0)]
     np.testing.assert_allclose(sums, expected, rtol=0, atol=2e-5)
+
+
+@family()
+def search():
+    x = normal((19, 256))
+    with mock.patch.dict(BY_NAME, toy=q6_k.ENCODER):
+        data = nq.encode(x, "toy")
+        values = nq.decode(data, "toy")
+    yield
+    expected = gguf.quants.dequantize(data, gguf.GGMLQuantizationType.Q6_K)
+    np.testing.assert_array_equal(expected, q6_k.numpy_values(x))
+    np.testing.assert_array_equal(values, expected, strict=True)

@@ -1,0 +1,154 @@
+"""Programs that have loops, state and scratch memory, and run on each of many independent items."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from nbquant._base.dtypes import INT64
+from nbquant._lanes.control import Variable, loop
+from nbquant._lanes.emitter import current_emitter
+from nbquant._lanes.halves import WIDEN
+from nbquant._lanes.memory import Buffer, as_index
+from nbquant._lanes.numba_internals import alloca_once
+from nbquant._lanes.tracing import Static
+from nbquant._lanes.values import Lanes, concatenate, constant, iota, llvm_type, minimum
+
+#: For one item. A CPU thread's stack holds this for up to 16 of them.
+MOST_SCRATCH_BYTES = 16 << 10
+
+
+class ItemProgram(Static):
+    """The work on one item, such as a block to search or a row to sweep. A device runs it on all.
+
+    Each lane of a value belongs to another item, so a program reads like scalar code, and its sums
+    have one order on every device. The lanes share their loops and branches: a choice that depends
+    on an item's values is a `where`.
+    """
+
+    #: Whether `run` returns a bool that is False for an item that it refuses.
+    can_refuse: ClassVar[bool] = False
+    #: `run(items, *operands)`. Arrays reach it as `Buffer`s, and ints as scalar `Lanes`.
+    run: ClassVar[Callable[..., Lanes | None]]
+
+    def verdict(self, items: "Items", operands: tuple[object, ...]) -> Lanes | None:
+        """How a device calls `run`, so that no refusal is lost."""
+        valid = self.run(items, *operands)
+        if self.can_refuse != (valid is not None):
+            raise TypeError(f"{self} must return a bool if it can_refuse, and otherwise None")
+        return valid
+
+
+class Cells:
+    """Scratch memory: an array for each item. The items share the index, an int or scalar."""
+
+    def __init__(self, dtype: np.dtype, length: int, width: int) -> None:
+        self.dtype, self.length, self._width = dtype, length, width
+        self._memory = alloca_once(current_emitter().builder, llvm_type(dtype, width), size=length)
+
+    def __getitem__(self, index: Lanes | int) -> Lanes:
+        return Lanes(current_emitter().builder.load(self._address(index)), self.dtype)
+
+    def __setitem__(self, index: Lanes | int, value: Lanes | float) -> None:
+        lanes = value.to(self.dtype) if isinstance(value, Lanes) else constant(value, self.dtype)
+        current_emitter().builder.store(lanes.broadcast(self._width).value, self._address(index))
+
+    def _address(self, index: Lanes | int) -> object:
+        if isinstance(index, int) and not 0 <= index < self.length:
+            raise IndexError(f"no cell {index} among {self.length}")
+        if isinstance(index, Lanes) and index.width > 1:
+            raise TypeError("the items share the index of a cell, so it cannot be their own value")
+        emitter, at = current_emitter(), as_index(index).value
+        emitter.check_bounds(at, as_index(1).value, as_index(self.length).value)
+        return emitter.builder.gep(self._memory, [at])
+
+
+class Items:
+    """The items that run together: a vector of them on a CPU, and one in each thread of a GPU."""
+
+    def __init__(self, first: Lanes, count: Lanes, width: int) -> None:
+        #: Each item's number, as int64. Spare lanes repeat the last item, and so need no mask.
+        self.index = minimum(first + iota(width, INT64), count - 1)
+        self._width = width
+        self._scratch_bytes = 0
+
+    def variable(self, initial: float, dtype: np.dtype) -> Variable:
+        """A number for each item, which a loop may change."""
+        return Variable(constant(initial, dtype).broadcast(self._width))
+
+    def scratch(self, dtype: np.dtype, length: int) -> Cells:
+        """Uninitialized."""
+        if dtype in WIDEN:
+            raise TypeError(f"{dtype} is computed as float32, and rounded when it is written")
+        self._scratch_bytes += length * dtype.itemsize
+        if self._scratch_bytes > MOST_SCRATCH_BYTES:
+            raise ValueError(f"an item may have {MOST_SCRATCH_BYTES} bytes of scratch memory")
+        return Cells(dtype, length, self._width)
+
+    def any(self, condition: Lanes) -> Lanes:
+        """For `when` and `loop_while`. An item that does not meet it must be left as it was."""
+        return condition.fold(lambda a, b: a | b)
+
+    def read(
+        self,
+        array: Buffer,
+        length: int,
+        dtype: np.dtype,
+        *,
+        stride: Lanes | None = None,
+        start: Lanes | int = 0,
+    ) -> Cells:
+        """`length` values of each item's row, from `start` on, as `dtype`.
+
+        Rows lie `stride` apart, or else `length`.
+        """
+        cells = self.scratch(dtype, length)
+        rows, whole = self._rows(length, stride, start), length - length % self._width
+
+        def read_square(at: Lanes, columns: int) -> None:
+            count = None if columns == self._width else as_index(columns)
+            square = _transposed([array.load(row + at, self._width, count) for row in rows])
+            for i in range(columns):
+                cells[at + i] = square[i]
+
+        for at in loop(0, whole, self._width):
+            read_square(at, self._width)
+        if whole < length:
+            read_square(as_index(whole), length - whole)
+        return cells
+
+    def write(
+        self, array: Buffer, cells: Cells, *, stride: Lanes | None = None, start: Lanes | int = 0
+    ) -> None:
+        """The inverse of `read`."""
+        length = cells.length
+        rows, whole = self._rows(length, stride, start), length - length % self._width
+
+        def write_square(at: Lanes, columns: int) -> None:
+            count = None if columns == self._width else as_index(columns)
+            square = _transposed([cells[at + min(i, columns - 1)] for i in range(self._width)])
+            for row, values in zip(rows, square, strict=True):
+                array.store(row + at, values, count)
+
+        for at in loop(0, whole, self._width):
+            write_square(at, self._width)
+        if whole < length:
+            write_square(as_index(whole), length - whole)
+
+    def put(self, array: Buffer, value: Lanes) -> None:
+        """Stores one number for each item, at its index."""
+        cells = Cells(value.dtype, 1, self._width)
+        cells[0] = value
+        self.write(array, cells)
+
+    def _rows(self, length: int, stride: Lanes | None, start: Lanes | int) -> list[Lanes]:
+        step = length if stride is None else stride
+        return [self.index[lane] * step + start for lane in range(self._width)]
+
+
+def _transposed(rows: list[Lanes]) -> list[Lanes]:
+    """Of a square whose side is a power of two."""
+    for _ in range(len(rows).bit_length() - 1):
+        pairs = [concatenate(a, b) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+        rows = [pair[0::2] for pair in pairs] + [pair[1::2] for pair in pairs]
+    return rows

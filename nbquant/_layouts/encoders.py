@@ -1,0 +1,130 @@
+"""The two ways to choose a layout's bytes: from a block's statistics, or by a search."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from nbquant._arithmetic.statistics import Extremes
+from nbquant._arithmetic.step import Step
+from nbquant._base.dtypes import FLOAT32, UINT8
+from nbquant._lanes import Buffer, Lanes, Static, static
+from nbquant._lanes.control import loop
+from nbquant._lanes.halves import NARROW
+from nbquant._lanes.items import Cells, ItemProgram, Items
+from nbquant._layouts.bits import store_bits
+from nbquant._layouts.layout import Layout, Places
+from nbquant._layouts.record import Codes
+
+
+@static
+class Encoder(Static):
+    layout: Layout
+
+
+class Choice(NamedTuple):
+    """What a `OnePass` makes of a block's statistics."""
+
+    #: A number for each field of the layout's header.
+    header: Mapping[str, Lanes]
+    #: What `code` needs.
+    params: tuple[Lanes, ...]
+    #: False if the block has a value that is not finite, or a field overflows.
+    valid: Lanes
+
+
+class OnePass(Encoder):
+    """Measures a block, then codes each value on its own, at the speed of memory. In float32:
+
+    - `choose(*totals)` makes a `Choice` from the totals of `statistic`;
+    - `code(x, *params)` is a value's code, an integer that fits the layout's bits.
+    """
+
+    #: Its `Site.position` counts from the start of the block.
+    statistic: ClassVar[Step] = Extremes(FLOAT32, False)
+    choose: ClassVar[Callable[..., Choice]]
+    code: ClassVar[Callable[..., Lanes]]
+
+    def store_header(self, places: Places, header: Mapping[str, Lanes]) -> None:
+        for name, field in self.layout.header.items():
+            if field.length > 1:
+                raise TypeError(f"only a Search can write the array {name}")
+            places[name].store(0, header[name])
+
+    def store_piece(
+        self, places: Places, x: Buffer, params: Any, at: Lanes, width: int, count: Lanes | None
+    ) -> None:
+        (name, lowest), *higher = self.layout.codes
+        runs = self.layout.runs(at)
+        codes = [self.code(x.load(index, width, count).to(FLOAT32), *params) for index in runs]
+        if lowest.run == 1:
+            store_bits(places[name], at, codes[0], lowest.bits, count)
+        else:
+            places[name].store(at, _joined(codes, lowest), count)
+        for name, field in higher:
+            if field.run > 1:
+                raise TypeError(f"only a Search can write {name}, whose bytes span several pieces")
+            for index, code in zip(runs, codes, strict=True):
+                store_bits(places[name], index, code >> field.shift, field.bits, count)
+
+
+class Fit(NamedTuple):
+    """What a `Search` makes of a block."""
+
+    #: For each field of the layout's header, a number or the `Cells` of an array.
+    header: Mapping[str, Lanes | Cells]
+    #: An integer for each value.
+    codes: Cells
+    #: False if the block has a value that is not finite, or a field overflows.
+    valid: Lanes
+
+
+class Search(Encoder, ItemProgram):
+    """Has a whole block in scratch memory, to go over many times. Blocks are its items."""
+
+    can_refuse = True
+
+    def fit(self, items: Items, x: Cells) -> Fit:
+        """`x` is the block, in float32."""
+        raise NotImplementedError
+
+    def run(self, items: Items, x: Buffer, data: Buffer | None) -> Lanes:
+        if self.layout.block is None:
+            raise TypeError("a Search needs a layout whose block has a fixed length")
+        fit = self.fit(items, items.read(x, self.layout.block, FLOAT32))
+        if data is not None:
+            items.write(data, self._bytes(items, fit, self.layout.block))
+        return fit.valid
+
+    def _bytes(self, items: Items, fit: Fit, block: int) -> Cells:
+        data, at = items.scratch(UINT8, self.layout.block_bytes(block)), 0
+        for name, field in self.layout.record.items():
+            if isinstance(field, Codes):
+                size = block // field.per_byte
+                for byte in loop(0, size):
+                    codes = [fit.codes[i] >> field.shift for i in field.values_in(byte)]
+                    data[byte + at] = _joined(codes, field)
+            else:
+                (dtype, length), given = self.layout.header[name], fit.header[name]
+                size = length * dtype.itemsize
+                numbers = [given[i] for i in range(length)] if isinstance(given, Cells) else [given]
+                parts = [part for number in numbers for part in _bytes_of(number, dtype)]
+                for place, part in zip(range(at, at + size), parts, strict=True):
+                    data[place] = part
+            at += size
+        return data
+
+
+def _joined(codes: list[Lanes], field: Codes) -> Lanes:
+    """The byte that holds these codes' lowest bits. What lies above it is not cleared."""
+    *lower, last = codes
+    parts = [code & field.mask for code in lower] + [last]
+    return functools.reduce(operator.or_, (code << i * field.bits for i, code in enumerate(parts)))
+
+
+def _bytes_of(number: Lanes, dtype: np.dtype) -> list[Lanes]:
+    """Lowest first."""
+    bits = NARROW[dtype](number.to(FLOAT32)) if dtype in NARROW else number.to(dtype).bits
+    return [(bits >> 8 * i).to(UINT8) for i in range(dtype.itemsize)]
