@@ -11,6 +11,7 @@ import numpy as np
 
 from nbquant._base.blocks import Shape
 from nbquant._base.dtypes import UINT8
+from nbquant._base.switches import REUSE_MEMORY
 from nbquant.cpu._caches import aligned_empty
 
 _SMALLEST = 1 << 20
@@ -24,7 +25,7 @@ _idle: dict[int, np.ndarray] = {}
 
 def recycled_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
-    if not _SMALLEST <= size <= _KEPT_BYTES:
+    if not (REUSE_MEMORY and _SMALLEST <= size <= _KEPT_BYTES):
         return aligned_empty(shape, dtype)
     block = _claim(size)
     # Views keep `loan` alive, not just `block`, because its own base is not an array.

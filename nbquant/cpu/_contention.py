@@ -8,6 +8,8 @@ import sys
 import time
 from collections.abc import Hashable
 
+from nbquant._base.switches import YIELD_CORES
+
 #: A generous time for one thread to spend on a value, and for a healthy region to start.
 _SECONDS_PER_VALUE = 0.75e-9
 _STALL_SECONDS = 1e-3
@@ -41,7 +43,7 @@ class Contention:
             return
         before, self._preemptions = self._preemptions, _preemptions()
         self._stalls = self._stalls + 1 if self._preemptions > before else 0
-        if self._stalls >= 3:
+        if self._stalls >= 3 and YIELD_CORES:
             self._serial_below = min(seconds, 0.02) / _SECONDS_PER_VALUE
             self._serial_until = time.perf_counter() + _BACKOFF_SECONDS
 

@@ -4,13 +4,25 @@ import numpy as np
 import pytest
 
 import nbquant as nq
+from nbquant.cpu import _compiler
 
 ROWS, COLUMNS = 3200, 4001
 
 
 @pytest.fixture(autouse=True)
-def _even_where_it_is_slower(monkeypatch):
+def _streamed_even_where_it_is_slower(monkeypatch):
+    """Compiles each kernel afresh, and checks at the end that one had such a store."""
     monkeypatch.setattr("nbquant.cpu._target.TARGET.streams", True)
+    monkeypatch.setattr("nbquant._backend.disk_cache.covers", lambda *what: False)
+    compile_anew, kernels = _compiler._compile.__wrapped__, []
+
+    def recorded(*arguments):
+        kernels.append(compile_anew(*arguments))
+        return kernels[-1]
+
+    monkeypatch.setattr(_compiler, "_compile", recorded)
+    yield
+    assert any("!nontemporal" in kernel.inspect_llvm() for kernel in kernels)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import nbquant as nq
+from nbquant._interop.arrays import Source
+from nbquant._lanes import static
+from nbquant._lanes.items import ItemProgram
 from nbquant.cuda._divisor import Divisor
 from tests.cuda.lookalikes import Interface
 
@@ -63,11 +66,26 @@ def test_the_last_bytes_are_decoded(arrays, monkeypatch):
     np.testing.assert_array_equal(y[-1, -1024:], nq.decode(data[-1], "rowwise8")[-1024:])
 
 
-@pytest.mark.parametrize("value", [1, 2, 3, 7, 4096, 50257, 2**31 - 1, 2**32 + 1, 2**62 + 1])
-def test_divisors_are_exact_up_to_the_largest_index(value):
-    _, shift, *multipliers = Divisor.of(value)
-    for bits, multiplier in zip((32, 64), multipliers, strict=True):
-        largest = 2 ** (bits - 1) - 1
+@static
+class Divide(ItemProgram):
+    def run(self, items, divisor, numbers, results):
+        pair = items.scratch(numbers.dtype, 2)
+        divisor = Divisor(*(field.to(numbers.dtype) for field in divisor))
+        pair[0], pair[1] = divisor.divide(numbers.load(items.index))
+        items.write(results, pair)
+
+
+_DIVISORS = [1, 2, 3, 7, 4096, 50257, 2**31 - 1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"), [("int32", _DIVISORS), ("int64", [*_DIVISORS, 2**32 + 1, 2**62 + 1])]
+)
+def test_divisors_are_exact_up_to_the_largest_index(device, dtype, values):
+    own, largest = Source("x", device.put(np.zeros(1))).device, np.iinfo(dtype).max
+    for value in values:
         last = largest // value * value
-        for n in (0, value - 1, value, last - 1, last, largest) if last else ():
-            assert 2 * n * (multiplier % 2**bits) >> bits >> shift == n // value
+        numbers = [0, value - 1, value, last - 1, last, largest]
+        given, results = own.upload(np.array(numbers, dtype)), own.allocate((6, 2), np.dtype(dtype))
+        own.run_items(Divide(), len(numbers), 1, Divisor.of(value), given, results)
+        assert own.download(results).tolist() == [[*divmod(n, value)] for n in numbers]

@@ -258,7 +258,8 @@ def import_a_newer_submodule():
     early = [
         name for name in names[: names.index("nbquant._backend.disk_cache")] if "nbquant" in name
     ]
-    assert all(name.startswith("nbquant._backend.disk_cache.") for name in early[1:]), early
+    others = [name for name in early if not name.startswith("nbquant._backend.disk_cache.")]
+    assert others == ["nbquant._backend"], early
 
     print_an_entry()
     source = Path(nq.__path__[0], "nn", "__init__.py")

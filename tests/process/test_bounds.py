@@ -8,6 +8,8 @@ from tests.process.scenarios import ROOT, run, write_beyond_an_output
 
 #: Every loop, with the shapes that end it in odd places.
 LOOPS = [
+    "core/test_items.py::test_state_is_carried_along_each_row",
+    "layouts/test_records.py",
     "core/test_granularity.py::test_any_layout[check_applied]",
     "core/test_granularity.py::test_any_layout[check_sums]",
     "core/test_granularity.py::test_across_tasks_and_threads",
