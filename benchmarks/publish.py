@@ -1,9 +1,12 @@
 """`python -m benchmarks.publish FILE...` rewrites the manual's tables and draws its chart.
 
 A `.json` file is from `python -m benchmarks --json`. Each suite's table replaces the one below its
-`<!-- suite -->` mark in docs/performance.md. A `.jsonl` file is a part of `benchmarks.cuda.check`,
-whose tables go between `<!-- name -->` and `<!-- /name -->`, each under the name of its GPU.
-A case or a part that is in several files is taken from the last.
+`<!-- suite -->` mark. A `.jsonl` file is a part of `benchmarks.cuda.check`, whose tables go between
+`<!-- name -->` and `<!-- /name -->`, each under the name of its GPU. A case or a part that is in
+several files is taken from the last.
+
+The comparisons with peers are in docs/performance.md. Their targets, and all the other suites, are
+in benchmarks/README.md.
 """
 
 import argparse
@@ -16,7 +19,10 @@ from benchmarks.cuda.parts import PARTS
 from benchmarks.cuda.records import Record
 from benchmarks.harness import Result
 
-DOCS = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).parent.parent
+MANUAL, README = "docs/performance.md", "benchmarks/README.md"
+_MANUAL_SUITES = ("affine", "formats", "layers", "frameworks", "startup", "gpu_peers")
+_TABLE = r"(\|.*\n)*"
 _CHARTED_SUITES = ("affine", "formats")
 
 
@@ -24,26 +30,28 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, metavar="FILE")
     paths = parser.parse_args(arguments).results
-    page = (DOCS / "performance.md").read_text()
+    pages = {name: (ROOT / name).read_text() for name in (MANUAL, README)}
     try:
         suites = _cpu_suites([path for path in paths if path.suffix != ".jsonl"])
         for suite, results in suites.items():
-            page = _replaced(page, suite, r"(\|.*\n)*", _table(results))
+            _replace(pages, suite, _TABLE, _table(suite, results))
+            if suite in _MANUAL_SUITES:
+                _replace(pages, f"{suite} targets", _TABLE, _targets_table(suite, results))
         for name, text in _gpu_sections([p for p in paths if p.suffix == ".jsonl"]).items():
-            page = _replaced(page, name, rf"(?s:.*?)(?=<!-- /{name} -->)", text)
+            _replace(pages, name, rf"(?s:.*?)(?=<!-- /{name} -->)", text)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    (DOCS / "performance.md").write_text(page)
+    for name, text in pages.items():
+        (ROOT / name).write_text(text)
     if all(suite in suites for suite in _CHARTED_SUITES):
         _draw([result for suite in _CHARTED_SUITES for result in suites[suite]])
 
 
-def _replaced(page: str, name: str, old: str, new: str) -> str:
-    mark = f"<!-- {name} -->\n"
-    page, count = re.subn(mark + old, lambda _: mark + new, page)
+def _replace(pages: dict[str, str], name: str, old: str, new: str) -> None:
+    page, mark = MANUAL if name in _MANUAL_SUITES else README, f"<!-- {name} -->\n"
+    pages[page], count = re.subn(mark + old, lambda _: mark + new, pages[page])
     if not count:
-        raise ValueError(f"docs/performance.md has no {mark.strip()} mark")
-    return page
+        raise ValueError(f"{page} has no {mark.strip()} mark")
 
 
 def _cpu_suites(paths: list[Path]) -> dict[str, list[Result]]:
@@ -75,7 +83,7 @@ def _gpu_sections(paths: list[Path]) -> dict[str, str]:
     suites: dict[str, list[Result]] = {}
     for entry in (entry for record in records for entry in record.entries if "result" in entry):
         suites.setdefault(entry["suite"], []).append(Result(**entry["result"]))
-    tables = {suite: _table(results) for suite, results in suites.items()}
+    tables = {suite: _table(suite, results) for suite, results in suites.items()}
     tables["gpu_parts"] = _parts_table(by_part)
     return {name: f"On {caption}.\n\n{table}\n" for name, table in tables.items()}
 
@@ -102,14 +110,31 @@ def _ratio(number: float) -> str:
     return f"{number:.{0 if number >= 10 else 1 if number >= 3 else 2}f}x"
 
 
-def _table(results: list[Result]) -> str:
-    lines = ["| Case | ms | Beside | Its ms | Ratio | Target |", "|---|--:|---|--:|--:|--:|"]
+def _bold_if(is_bold: bool, text: str) -> str:
+    return f"**{text}**" if is_bold else text
+
+
+def _table(suite: str, results: list[Result]) -> str:
+    """The manual marks losses and leaves out the targets. The other page marks missed targets."""
+    in_manual = suite in _MANUAL_SUITES
+    rows = [
+        ("Case", "ms", "Beside", "Its ms", "Ratio", "Target"),
+        ("---", "--:", "---", "--:", "--:", "--:"),
+    ]
     for result in results:
         ours, theirs = (_figure(1e3 * result.seconds[n]) for n in ("nbquant", result.fastest_peer))
-        ratio = _ratio(result.ratio)
-        ratio = ratio if result.ratio >= result.target else f"**{ratio}**"
-        cells = (result.name, ours, result.fastest_peer, theirs, ratio, f"{result.target:g}x")
-        lines.append(f"| {' | '.join(cells)} |")
+        is_low = round(result.ratio, 2) < 1 if in_manual else result.ratio < result.target
+        ratio = _bold_if(is_low, _ratio(result.ratio))
+        rows.append((result.name, ours, result.fastest_peer, theirs, ratio, f"{result.target:g}x"))
+    header, rule, *body = (f"| {' | '.join(row[:-1] if in_manual else row)} |\n" for row in rows)
+    return "".join([header, rule.replace(" ", ""), *body])
+
+
+def _targets_table(suite: str, results: list[Result]) -> str:
+    lines = [f"| Target | Cases of `{suite}` |", "|--:|---|"]
+    for target in sorted({result.target for result in results}):
+        names = [_bold_if(r.ratio < target, r.name) for r in results if r.target == target]
+        lines.append(f"| {target:g}x | {'; '.join(names)} |")
     return "\n".join(lines) + "\n"
 
 
@@ -136,7 +161,7 @@ def _draw(results: list[Result]) -> None:
     axes.tick_params(axis="y", labelsize=8, length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.margins(y=0.01)
-    figure.savefig(DOCS / "speed.png", dpi=110)
+    figure.savefig(ROOT / "docs" / "speed.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -37,14 +37,17 @@ def rehearse(folder, *arguments):
 
 
 @pytest.fixture
-def page(tmp_path, monkeypatch):
-    """A copy of the manual's page, for the publisher to change."""
-    shutil.copy(publish.DOCS / "performance.md", tmp_path)
-    monkeypatch.setattr(publish, "DOCS", tmp_path)
-    return tmp_path / "performance.md"
+def pages(tmp_path, monkeypatch):
+    """Reads copies of the two pages that the publisher changes."""
+    names = publish.MANUAL, publish.README
+    for name in names:
+        (tmp_path / name).parent.mkdir()
+        shutil.copy(publish.ROOT / name, tmp_path / name)
+    monkeypatch.setattr(publish, "ROOT", tmp_path)
+    return lambda: "".join((tmp_path / name).read_text() for name in names)
 
 
-def test_a_rehearsal_records_tests_and_timings_but_cannot_be_published(tmp_path, page, capsys):
+def test_a_rehearsal_records_tests_and_timings_but_cannot_be_published(tmp_path, pages, capsys):
     assert rehearse(tmp_path, "libraries", "--match=public_function")[0] == 0
     status, found = rehearse(tmp_path, "bandwidth", "--match=gradient mask")
     assert status == 0
@@ -52,11 +55,11 @@ def test_a_rehearsal_records_tests_and_timings_but_cannot_be_published(tmp_path,
     assert test["test"].endswith("::test_every_public_function_has_a_case")
     assert (test["outcome"], case["case"]) == ("passed", "gradient mask")
     assert case["result"]["seconds"].keys() == {"nbquant", "copy"}
-    before = page.read_text()
+    before = pages()
     with pytest.raises(SystemExit):
         publish.main([str(tmp_path / "bandwidth.jsonl")])
     assert "is from a rehearsal" in capsys.readouterr().err
-    assert page.read_text() == before
+    assert pages() == before
 
 
 def test_no_part_stops_the_next_or_loses_what_it_had_done(tmp_path, monkeypatch):
@@ -140,17 +143,17 @@ def section(text, name):
     return text.split(f"<!-- {name} -->\n")[1].split(f"<!-- /{name} -->")[0]
 
 
-def test_records_replace_their_own_tables_only(tmp_path, page):
-    before = page.read_text()
+def test_records_replace_their_own_tables_only(tmp_path, pages):
+    before = pages()
     publish.main([timed(tmp_path, "peers-1M", 0.5), timed(tmp_path, "peers-256M", 2)])
-    after = page.read_text()
+    after = pages()
     assert section(after, "gpu_peers").splitlines() == [
         "On one Made-up GPU (a driver for CUDA 13.0, torch 2.11).",
         "",
-        "| Case | ms | Beside | Its ms | Ratio | Target |",
-        "|---|--:|---|--:|--:|--:|",
-        "| peers-256M | 2 | torch | 4 | 2.00x | 1x |",
-        "| peers-1M | 2 | torch | 1 | **0.50x** | 1x |",
+        "| Case | ms | Beside | Its ms | Ratio |",
+        "|---|--:|---|--:|--:|",
+        "| peers-256M | 2 | torch | 4 | 2.00x |",
+        "| peers-1M | 2 | torch | 1 | **0.50x** |",
         "",
     ]
     assert "| `peers-1M` | interrupted | 1 timed |" in section(after, "gpu_parts")
@@ -160,14 +163,14 @@ def test_records_replace_their_own_tables_only(tmp_path, page):
     assert after == before
 
 
-def test_every_table_has_its_marks(tmp_path, page):
+def test_every_table_has_its_marks(tmp_path, pages):
     names = [name for name, part in parts.PARTS.items() if isinstance(part, parts.Timings)]
     publish.main([timed(tmp_path, name, 3) for name in names])
-    assert page.read_text().count("| 2 | torch | 6 | 3.0x |") == len(names)
+    assert pages().count("| 2 | torch | 6 | 3.0x |") == len(names)
 
 
-def test_what_would_mislead_is_not_published(tmp_path, page, capsys):
-    before, plain = page.read_text(), tmp_path / "run.json"
+def test_what_would_mislead_is_not_published(tmp_path, pages, capsys):
+    before, plain = pages(), tmp_path / "run.json"
     plain.write_text(json.dumps({"gpu_peers": []}))
     other = timed(tmp_path, "peers-16M", 1, MACHINE | {"gpu": "Another GPU"})
     for paths, reason in [
@@ -178,14 +181,30 @@ def test_what_would_mislead_is_not_published(tmp_path, page, capsys):
         with pytest.raises(SystemExit):
             publish.main(paths)
         assert reason in capsys.readouterr().err
-    assert page.read_text() == before
+    assert pages() == before
 
 
-def test_a_cpu_suite_replaces_the_table_below_its_mark(tmp_path, page):
-    before, plain = page.read_text(), tmp_path / "run.json"
+def test_a_cpu_suite_replaces_the_table_below_its_mark(tmp_path, pages):
+    before, plain = pages(), tmp_path / "run.json"
     result = Record.read(tmp_path / timed(tmp_path, "bandwidth", 3)).entries[0]["result"]
     plain.write_text(json.dumps({"conditions": [result]}))
     publish.main([str(plain)])
-    added = set(page.read_text().splitlines()) - set(before.splitlines())
+    added = set(pages().splitlines()) - set(before.splitlines())
     assert added == {"| bandwidth | 2 | torch | 6 | 3.0x | 1x |"}
-    assert "| two processes |" not in page.read_text()
+    assert "| two processes |" not in pages()
+
+
+@pytest.mark.parametrize("suite", ["affine", "formats", "layers", "frameworks", "startup"])
+def test_the_manual_marks_losses_and_the_other_page_missed_targets(suite, tmp_path, pages):
+    before, plain = pages(), tmp_path / "run.json"
+    common = {"fastest_peer": "torch", "seconds": {"nbquant": 0.002, "torch": 0.004}}
+    loss = {"name": "loss", "target": 0.5, "ratio": 0.8} | common
+    miss = {"name": "miss", "target": 3, "ratio": 2} | common
+    plain.write_text(json.dumps({suite: [loss, miss]}))
+    publish.main([str(plain)])
+    assert [line for line in pages().splitlines() if line not in before] == [
+        "| loss | 2 | torch | 4 | **0.80x** |",
+        "| miss | 2 | torch | 4 | 2.00x |",
+        "| 0.5x | loss |",
+        "| 3x | **miss** |",
+    ]
