@@ -55,9 +55,14 @@ def missing_files(page):
             yield name
 
 
+def is_ours(value):
+    """Not so a method that is inherited from `tuple` or `torch.nn.Module`."""
+    return str(getattr(value, "__module__", "")).startswith("nbquant")
+
+
 @functools.cache
 def public_callables():
-    """Each public function, class and method, by its full name."""
+    """Each public function, class and method by its full name, and the pages' `f` and `layer`."""
     found = {}
     for suffix in ("", *(f".{name}" for name in SUBMODULES)):
         module = importlib.import_module(f"nbquant{suffix}")
@@ -65,9 +70,10 @@ def public_callables():
     for name, owner in list(found.items()):
         if inspect.isclass(owner) or isinstance(owner, nq.Scheme):
             found |= {f"{name}.{member}": value for member, value in inspect.getmembers(owner)}
+    found |= {f"f.{name}": f for name, f in nq.scalar_functions("int8")._asdict().items()}
     found["layer"] = nq.nn.QLinear.__call__
     found["layer.accumulate"] = nq.nn.QLinear.accumulate
-    return {name: value for name, value in found.items() if callable(value)}
+    return {name: value for name, value in found.items() if callable(value) and is_ours(value)}
 
 
 def real_signatures(name):
@@ -115,10 +121,11 @@ def wrong_calls(page):
     """A signature must be the whole of the real one, and a use must fit it."""
     for name, inside, is_signature in calls(page):
         real = list(real_signatures(name))
-        if is_signature:
+        is_chain = ")." in inside
+        if is_signature and not is_chain:
             printed = printed_signature(inside)
             is_right = any(str(printed) == str(signature) for signature in real)
-        elif real and ")." not in inside:
+        elif real and not is_chain:
             is_right = any(accepts(signature, inside) for signature in real)
         else:
             is_right = bool(real) or not name.startswith(("nq.", "nbquant."))
