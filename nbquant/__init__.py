@@ -1,14 +1,26 @@
-"""Fast, bit-exact quantization kernels for NumPy and GPU arrays."""
+"""Fast, bit-exact quantization kernels for NumPy and GPU arrays.
+
+The input decides the device and the library of a result: NumPy, torch, JAX or CuPy. Numbers and
+lists count as NumPy's. Values are float16, bfloat16, float32 or float64. A function that is given
+`out` writes its result there and returns it. A bad argument raises `TypeError` or `ValueError`
+before anything is written.
+
+The examples assume `import numpy as np` and `import nbquant as nq`.
+"""
 
 # The disk cache comes first, to note the state of the package's files before they are read.
 from nbquant._backend import disk_cache as _disk_cache  # noqa: F401
 
 # isort: split
+import typing as _typing
+
 from nbquant import _former_modules
+from nbquant._base import public as _public
 from nbquant._base import submodules as _submodules
 from nbquant._base.formats import (
     Codebook,
     Float,
+    Format,
     Int,
     float4_e2m1fn,
     float6_e2m3fn,
@@ -29,7 +41,8 @@ from nbquant._base.formats import (
     uint16,
 )
 from nbquant._observers.histogram import HistogramObserver
-from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver
+from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver, Observer
+from nbquant._observers.observer import rebuild_observer as _rebuild_observer
 from nbquant._ops.apply import (
     apply_mask,
     dequantize,
@@ -43,6 +56,7 @@ from nbquant._ops.bytes import LAYOUTS, decode, embedding_bag, encode, pack, unp
 from nbquant._ops.choose import choose_qparams, fake_quantize_dynamic, minmax, quantize_dynamic
 from nbquant._saving.manifest import load, save
 from nbquant._values.qparams import QParams, Quantized
+from nbquant._values.qparams import rebuild_qparams as _rebuild_qparams
 from nbquant._values.scheme import (
     MXFP4,
     MXFP6_E2M3,
@@ -56,7 +70,16 @@ from nbquant._values.scheme import (
 )
 
 __version__ = "0.1.0"
-__getattr__ = _submodules.on_demand(__name__, "checkpoint", "compat", "jax", "nn", "torch")
+
+# A type checker that saw `__getattr__` would accept any name.
+if _typing.TYPE_CHECKING:
+    from nbquant import checkpoint as checkpoint
+    from nbquant import compat as compat
+    from nbquant import jax as jax
+    from nbquant import nn as nn
+    from nbquant import torch as torch
+else:
+    __getattr__ = _submodules.on_demand(__name__, "checkpoint", "compat", "jax", "nn", "torch")
 
 __all__ = [
     "LAYOUTS",
@@ -70,10 +93,12 @@ __all__ = [
     "NVFP4",
     "Codebook",
     "Float",
+    "Format",
     "HistogramObserver",
     "Int",
     "MinMaxObserver",
     "MovingAverageObserver",
+    "Observer",
     "QParams",
     "Quantized",
     "Scheme",
@@ -114,4 +139,8 @@ __all__ = [
     "unpack",
 ]
 
+_public.publish(__name__)
+# Pickles name these two, so they stay here for good.
+_public.pickle_as(__name__, "_rebuild_observer", _rebuild_observer)
+_public.pickle_as(__name__, "_rebuild_qparams", _rebuild_qparams)
 _former_modules.install({name: globals()[name] for name in __all__})

@@ -40,8 +40,17 @@ def modules_named(node):
     return []
 
 
+def nodes_that_run(node):
+    match node:
+        case ast.If(ast.Name("TYPE_CHECKING"), orelse=children):
+            pass
+        case _:
+            children = ast.iter_child_nodes(node)
+    return [node, *(each for child in children for each in nodes_that_run(child))]
+
+
 def imported_by(source):
-    modules = [name for node in ast.walk(ast.parse(source)) for name in modules_named(node)]
+    modules = [name for node in nodes_that_run(ast.parse(source)) for name in modules_named(node)]
     return set(map(distribution, modules)) - sys.stdlib_module_names - {"nbquant"}
 
 
@@ -65,6 +74,7 @@ def test_every_import_is_declared():
     [
         ("import os, scipy.linalg", "scipy"),
         ("def f():\n from cuda import bindings", "cuda_bindings"),
+        ("if TYPE_CHECKING:\n import scipy\nelse:\n import cupy", "cupy"),
         ("from numba import cuda", "numba_cuda"),
         ("importlib.import_module('cupy')", "cupy"),
     ],

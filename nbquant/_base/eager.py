@@ -3,20 +3,20 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+# Unlike a `ParamSpec`, this keeps the defaults of the function's own type variables.
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def eager(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def eager(function: _Function) -> _Function:
     """Compiled code breaks its graph, and calls `function` as it is.
 
     Dynamo would otherwise trace it, and put its own imitation of NumPy in the place of NumPy.
     """
     shielded = None
 
-    def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+    def call(*arguments: Any, **options: Any) -> Any:
         nonlocal shielded
         # Dynamo may skip this frame and trace the next, so asking whether it compiles is no use.
         if "torch._dynamo" not in sys.modules:
@@ -27,4 +27,4 @@ def eager(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
 
     # Dynamo limits how often it compiles one code object, and profilers go by its name.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return functools.wraps(function)(call)
+    return cast(_Function, functools.wraps(function)(call))

@@ -15,6 +15,7 @@ import numpy as np
 from nbquant._base import checks
 from nbquant._base.dtypes import UINT8
 from nbquant._base.float_mode import with_subnormals
+from nbquant._base.typing import DType, Specials
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -23,6 +24,13 @@ class Int:
 
     `Int(bits)` has all the codes of that width. `narrow=True` drops the lowest one, which leaves a
     range that is symmetric about its middle.
+
+    `bits` is from 1 to 32, or from 2 with `narrow`; another raises `ValueError`.
+
+    >>> nq.Int(4, narrow=True).min, nq.Int(3, signed=False).max
+    (-7, 7)
+    >>> nq.Int.between(0, 200).dtype
+    dtype('uint8')
     """
 
     min: int
@@ -84,12 +92,19 @@ class Float:
     - `"fn"`: no infinities; the two codes with all magnitude bits set are NaN.
     - `"fnuz"`: no infinities and no negative zero, whose code is NaN.
     - `"none"`: every code is a number.
+
+    There are 1 to 8 exponent bits and 0 to 22 mantissa bits; `"ieee"` needs at least 2 and 1.
+    Raises `ValueError` for others, or if the largest value is beyond float32.
+
+    >>> format = nq.Float(4, 3, specials="fn")
+    >>> format, format.max
+    (float8_e4m3fn, 448.0)
     """
 
     exponent_bits: int
     mantissa_bits: int
     _: KW_ONLY
-    specials: str = "ieee"
+    specials: Specials = "ieee"
     bias: int = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
@@ -164,7 +179,14 @@ class Float:
 
 @dataclass(frozen=True, init=False, repr=False)
 class Codebook:
-    """From 2 to 256 float32 values in increasing order. A code is an index into them."""
+    """From 2 to 256 float32 values in increasing order. A code is an index into them.
+
+    Raises `ValueError` unless the values are finite and strictly increasing as float32.
+
+    >>> ternary = nq.Codebook([-1, 0, 1])
+    >>> ternary.bits, ternary.max
+    (2, 1.0)
+    """
 
     values: tuple[float, ...]
 
@@ -205,9 +227,10 @@ class Codebook:
         return self.name
 
 
+#: Any format, for annotations and `isinstance`.
 Format: TypeAlias = Int | Float | Codebook
 #: A format, its name, or its NumPy or ml_dtypes dtype.
-FormatLike: TypeAlias = Format | str | np.dtype | type
+FormatLike: TypeAlias = Format | str | DType
 
 
 def _smallest_integer(bits: int, signed: bool) -> np.dtype:

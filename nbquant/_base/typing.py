@@ -1,7 +1,7 @@
-"""The types of the public signatures. A test compares each `Literal` with the table it names."""
+"""The types of the public signatures. A test compares the literals with the tables of options."""
 
 from collections.abc import MutableSequence, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,13 @@ ScaleRule: TypeAlias = Literal["floor", "ceil", "even", "rceil"]
 Specials: TypeAlias = Literal["ieee", "fn", "fnuz", "none"]
 LayoutName: TypeAlias = Literal[
     "rowwise8", "rowwise4", "rowwise2", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "mxfp4"
+]
+#: A layout's name, also as GGUF spells it.
+LayoutLike: TypeAlias = Literal[LayoutName, "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4"]
+ClipMethod: TypeAlias = Literal["mse", "percentile", "entropy"]
+ImageLayout: TypeAlias = Literal["NCHW", "NHWC"]
+Requantization: TypeAlias = Literal[
+    "onnxruntime", "fbgemm", "fixed_point_single", "fixed_point_double"
 ]
 FloatName: TypeAlias = Literal["float16", "bfloat16", "float32", "float64"]
 Float8Name: TypeAlias = Literal[
@@ -48,42 +55,54 @@ else:
     ArrayT = TypeVar("ArrayT", covariant=True)
 
 
-class Foreign(Protocol[ArrayT]):
-    """An array of class `ArrayT` from a library other than NumPy.
+class _Foreign(Protocol[ArrayT]):
+    """An array of class `ArrayT`. NumPy's are left out by having no hash."""
 
-    NumPy's arrays are left out by having no hash, and its scalars by having no items to set.
-    """
-
-    @property
+    @property  # type: ignore[misc]
     def __class__(self) -> type[ArrayT]: ...  # type: ignore[override]
-    @property
-    def shape(self) -> Any: ...
     def __hash__(self) -> int: ...
-    def __setitem__(self, index: Any, value: Any, /) -> Any: ...
+
+
+class DLPackArray(_Foreign[ArrayT], Protocol[ArrayT]):
+    def __dlpack__(self) -> Any: ...
+
+
+class CudaArray(_Foreign[ArrayT], Protocol[ArrayT]):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+
+class DaskArray(_Foreign[ArrayT], Protocol[ArrayT]):
+    @property
+    def numblocks(self) -> Any: ...
+
+
+class NumPyArray(Protocol):
+    """Also the containers of pandas and xarray. It must match no `_Foreign` array."""
+
+    __hash__: ClassVar[None]  # type: ignore[assignment]
+
+    def __array__(self) -> Any: ...
 
 
 class HasArray(Protocol):
     def __array__(self) -> Any: ...
 
 
-class HasDLPack(Protocol):
-    def __dlpack__(self) -> Any: ...
-
-
-class HasCudaInterface(Protocol):
-    @property
-    def __cuda_array_interface__(self) -> Any: ...
-
-
 #: Numbers, and nested sequences of them or of arrays. A `Sequence[Any]` would let `str` in.
 Numbers: TypeAlias = (
-    float | Sequence[float] | Sequence[Sequence[float]] | MutableSequence[Any] | tuple[Any, ...]
+    float
+    | np.generic
+    | Sequence[float]
+    | Sequence[Sequence[float]]
+    | MutableSequence[Any]
+    | tuple[Any, ...]
 )
-AnyArray: TypeAlias = HasArray | HasDLPack | HasCudaInterface
+AnyArray: TypeAlias = DLPackArray[ArrayT] | CudaArray[ArrayT] | DaskArray[ArrayT] | NumPyArray
 #: With `x: ArrayLike[ArrayT]`, a result of `ArrayT` is an array of the library of `x`. For NumPy's
 #: arrays, numbers and lists it is an `np.ndarray` that claims no dtype or shape.
-ArrayLike: TypeAlias = Foreign[ArrayT] | AnyArray | Numbers
+ArrayLike: TypeAlias = AnyArray[ArrayT] | Numbers
 #: An input that has no bearing on the type of the result.
-Operand: TypeAlias = AnyArray | Numbers
+Operand: TypeAlias = ArrayLike[Any] | HasArray
 #: A function returns its `out`, which is then what decides `ArrayT` for a NumPy input.
-Out: TypeAlias = Foreign[ArrayT] | AnyArray | None
+Out: TypeAlias = AnyArray[ArrayT] | None

@@ -1,7 +1,9 @@
 """The observer that keeps histograms. `range_search` reads ranges from them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from nbquant._backend.device import Array, Device, Job
 from nbquant._base import checks
 from nbquant._base.blocks import Granularity, Grid, Shape, grid_of
 from nbquant._base.dtypes import INT64
+from nbquant._base.typing import ClipMethod
 from nbquant._interop.arrays import Source
 from nbquant._observers.observer import MergeableObserver
 from nbquant._observers.range_search import METHODS, search_ranges
@@ -26,14 +29,26 @@ class HistogramObserver(MergeableObserver):
     - `"entropy"`: for the least KL divergence between the data and their quantized form.
 
     `min` and `max` are the extremes before clipping. The search runs on the host.
+
+    Raises `ValueError` unless `bins` is from 2 to 2**20, and `percentile` above 0 and at most 100.
+    For `scheme`, see `Observer`.
+
+    >>> observer = nq.HistogramObserver(nq.Scheme("int8"), bins=4, method="percentile")
+    >>> observer.update([0.0, 0.5, 2.5, 4.0]).histogram
+    array([2., 0., 1., 1.])
     """
 
     def __init__(
-        self, scheme: Scheme, bins: int = 2048, method: str = "mse", *, percentile: float = 99.99
+        self,
+        scheme: Scheme,
+        bins: int = 2048,
+        method: ClipMethod = "mse",
+        *,
+        percentile: float = 99.99,
     ) -> None:
         super().__init__(scheme)
         self._bins = checks.integer("bins", bins, 2, 1 << 20)
-        self._method = checks.choice("method", method, METHODS)
+        self._method = cast(ClipMethod, checks.choice("method", method, METHODS))
         self._percentile = checks.finite("percentile", percentile)
         if not 0 < percentile <= 100:
             raise ValueError(f"percentile must be above 0 and at most 100, not {percentile}")
@@ -43,7 +58,7 @@ class HistogramObserver(MergeableObserver):
         return self._bins
 
     @property
-    def method(self) -> str:
+    def method(self) -> ClipMethod:
         return self._method
 
     @property

@@ -20,6 +20,7 @@ from nbquant._base import checks
 from nbquant._base.blocks import Grid, Shape, grid_of
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
 from nbquant._base.eager import eager
+from nbquant._base.typing import Operand
 from nbquant._interop.arrays import Source, check_same_device, export_copy, lazy_version, take_typed
 from nbquant._observers.ledger import Ledger
 from nbquant._observers.state import State, checked_state
@@ -29,8 +30,17 @@ from nbquant._values.scheme import Scheme, recipe_of
 from nbquant.cpu._device import HOST
 
 
+# docs/architecture.md lists the hooks of a subclass.
 class Observer:
-    """The part that all observers share. docs/architecture.md lists the hooks of a subclass."""
+    """Statistics over many batches: call `update` with each, and then `qparams`.
+
+    This is the base class of `MinMaxObserver`, `MovingAverageObserver` and `HistogramObserver`.
+    `scheme` says which blocks are observed, and how their range becomes qparams. One with
+    `clip_search` raises `ValueError`.
+
+    >>> isinstance(nq.MinMaxObserver(nq.Scheme("int8")), nq.Observer)
+    True
+    """
 
     def __init__(self, scheme: Scheme) -> None:
         self._scheme, self._ledger = checks.instance("scheme", scheme, Scheme), Ledger()
@@ -52,11 +62,13 @@ class Observer:
         self._ledger.store(HOST, None, self._empty_state)
         return self
 
-    def update(self, x: Any) -> Self:
+    def update(self, x: Operand) -> Self:
         """Takes in a batch. NaNs and infinities are counted in `nonfinite`, and skipped.
 
         On the CPU they also cause a warning. On a GPU that would wait for the device.
         Threads may share an observer: their updates take turns.
+
+        Returns the observer. Raises `ValueError` if `x` gives scales of another shape than before.
         """
         observed = self._observed_lazily if lazy_version(x) else self._observed
         with self._locks.setdefault(os.getpid(), threading.Lock()):
@@ -120,7 +132,10 @@ class Observer:
 
     @eager
     def qparams(self) -> QParams:
-        """The scheme's qparams for the range observed. Before any data, a tensor's scale is 1."""
+        """The scheme's qparams for the range observed. Before any data, a tensor's scale is 1.
+
+        With `axis` or `block`, it raises `ValueError` before any data.
+        """
         scheme, recipe, device = self._scheme, recipe_of(self._scheme), self._ledger.device
         if self._ledger.state is not None:
             scales = scales_from_range(device, recipe, *self._range(self._current()))
@@ -286,7 +301,10 @@ def _merged(first: MergeableObserver, second: MergeableObserver) -> MergeableObs
 
 class MergeableObserver(Observer):
     def merge(self, other: Self) -> Self:
-        """A new observer that has seen the data of both."""
+        """A new observer that has seen the data of both.
+
+        Raises `TypeError` if `other` has another class, and `ValueError` if it has other options.
+        """
         checks.instance("other", other, type(self))
         if (other._scheme, other._options()) != (self._scheme, self._options()):
             raise ValueError(f"other must be set up like {self!r}, not {other!r}")
@@ -307,11 +325,25 @@ class MergeableObserver(Observer):
 
 
 class MinMaxObserver(MergeableObserver):
-    """Keeps the smallest and largest value of each block."""
+    """Keeps the smallest and largest value of each block.
+
+    It takes the arguments of `Observer`. `merge` joins observers that saw different data.
+
+    >>> observer = nq.MinMaxObserver(nq.Scheme("int8"))
+    >>> observer.update([0.0, 1.0]).update([127.5]).qparams()
+    QParams(int8, scale=0.5, zero_point=-128)
+    """
 
 
 class MovingAverageObserver(Observer):
-    """Starts from the first batch's extremes, and moves `averaging_constant` toward the next."""
+    """Starts from the first batch's extremes, and moves `averaging_constant` toward the next.
+
+    Raises `ValueError` unless `averaging_constant` is from 0 to 1. For `scheme`, see `Observer`.
+
+    >>> observer = nq.MovingAverageObserver(nq.Scheme("int8"), averaging_constant=0.25)
+    >>> float(observer.update([0.0, 4.0]).update([0.0, 8.0]).max)
+    5.0
+    """
 
     def __init__(self, scheme: Scheme, averaging_constant: float = 0.01) -> None:
         super().__init__(scheme)

@@ -1,6 +1,8 @@
 """The functions that apply given qparams."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import Literal, overload
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from nbquant._base.blocks import grid_of
 from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, UINT8, unsigned
 from nbquant._base.eager import eager
 from nbquant._base.formats import Codebook, Float, Format, Int
+from nbquant._base.typing import ArrayLike, ArrayT, FloatDType, Operand, Out
 from nbquant._interop.arrays import Source, lazy_version
 from nbquant._ops.chunks import fixed_seed, map_chunks
 from nbquant._values.qparams import QParams, scaling_of
@@ -26,11 +29,20 @@ UNPACK_ADVICE = ": if they are packed, unpack them first"
 
 
 @eager
-def quantize(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -> Any:
+def quantize(
+    x: ArrayLike[ArrayT], qp: QParams, *, seed: int | None = None, out: Out[ArrayT] = None
+) -> ArrayT:
     """The code of each value: `clamp(round(x / scale) + zero_point)`.
 
     Out of range saturates by sign. NaN stays NaN if the format has it, else gets the lowest code.
     `seed` fixes stochastic rounding, here and in every function that takes one.
+
+    Returns an array of `qp.format.dtype` in the shape of `x`, lazily if `x` is a Dask array. Raises
+    `TypeError` unless `x` holds floats, and `ValueError` if the scale's shape does not fit it.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> nq.quantize([1.0, 1.25, 100.0], qp)
+    array([  2,   2, 127], dtype=int8)
     """
     if lazy_version(x):
         return map_chunks(quantize, "x", x, qp, out, seed=fixed_seed(seed, qp))
@@ -42,11 +54,21 @@ def quantize(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -
 
 
 @eager
-def dequantize(q: Any, qp: QParams, dtype: Any = None, *, out: Any = None) -> Any:
+def dequantize(
+    q: ArrayLike[ArrayT], qp: QParams, dtype: FloatDType | None = None, *, out: Out[ArrayT] = None
+) -> ArrayT:
     """The value of each code, `(q - zero_point) * scale`, as `dtype`: float32, or that of `out`.
 
     Integer and codebook codes may have any integer dtype, and float codes may be unsigned bits.
     Packed bytes are refused, by their shape or their range. On a GPU the latter read as NaN.
+
+    `dtype` is float16, bfloat16, float32 or float64. A Dask array gives a lazy result. Raises
+    `TypeError` if `q` cannot hold codes of the format, and `ValueError` if the scale's shape does
+    not fit it.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> nq.dequantize(np.int8([2, -3]), qp)
+    array([ 1. , -1.5], dtype=float32)
     """
     if lazy_version(q):
         return map_chunks(dequantize, "q", q, qp, out, dtype=dtype)
@@ -97,13 +119,51 @@ def _check_stored_codes(source: Source, format: Format, largest: int | None) -> 
         check_codes(f"q, as uint8 codes of {format},", source.device, codes, 0, largest, advice)
 
 
+@overload
+def fake_quantize(
+    x: ArrayLike[ArrayT],
+    qp: QParams,
+    *,
+    return_mask: Literal[False] = False,
+    seed: int | None = None,
+    out: Out[ArrayT] = None,
+) -> ArrayT: ...
+@overload
+def fake_quantize(
+    x: ArrayLike[ArrayT],
+    qp: QParams,
+    *,
+    return_mask: Literal[True],
+    seed: int | None = None,
+    out: Out[ArrayT] = None,
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def fake_quantize(
+    x: ArrayLike[ArrayT],
+    qp: QParams,
+    *,
+    return_mask: bool,
+    seed: int | None = None,
+    out: Out[ArrayT] = None,
+) -> ArrayT | tuple[ArrayT, ArrayT]: ...
 @eager
 def fake_quantize(
-    x: Any, qp: QParams, *, return_mask: bool = False, seed: int | None = None, out: Any = None
-) -> Any:
+    x: ArrayLike[ArrayT],
+    qp: QParams,
+    *,
+    return_mask: bool = False,
+    seed: int | None = None,
+    out: Out[ArrayT] = None,
+) -> ArrayT | tuple[ArrayT, ArrayT]:
     """`dequantize(quantize(x, qp), qp)` in the dtype of `x`, bit for bit, except that NaN stays.
 
     With `return_mask`, also returns `gradient_mask(x, qp)` from the same pass.
+
+    Dask arrays, `seed` and errors are as in `quantize`. `out` may be `x`.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> nq.fake_quantize([1.2, 100.0, np.nan], qp)
+    array([ 1. , 63.5,  nan])
     """
     return_mask = checks.flag("return_mask", return_mask)
     if lazy_version(x):
@@ -122,8 +182,17 @@ def fake_quantize(
 
 
 @eager
-def gradient_mask(x: Any, qp: QParams, *, seed: int | None = None, out: Any = None) -> Any:
-    """True where the clamp changed nothing, and False for NaN."""
+def gradient_mask(
+    x: ArrayLike[ArrayT], qp: QParams, *, seed: int | None = None, out: Out[ArrayT] = None
+) -> ArrayT:
+    """True where the clamp changed nothing, and False for NaN.
+
+    Returns a bool array in the shape of `x`. Dask arrays, `seed` and errors are as in `quantize`.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> nq.gradient_mask([1.2, 100.0, np.nan], qp)
+    array([ True, False, False])
+    """
     if lazy_version(x):
         return map_chunks(gradient_mask, "x", x, qp, out, seed=fixed_seed(seed, qp))
     source, scaling = Source("x", x), scaling_of(qp)
@@ -134,8 +203,15 @@ def gradient_mask(x: Any, qp: QParams, *, seed: int | None = None, out: Any = No
 
 
 @eager
-def apply_mask(dy: Any, mask: Any, *, out: Any = None) -> Any:
-    """`dy` where `mask` is True and 0 elsewhere, even where `dy` is not finite."""
+def apply_mask(dy: ArrayLike[ArrayT], mask: Operand, *, out: Out[ArrayT] = None) -> ArrayT:
+    """`dy` where `mask` is True and 0 elsewhere, even where `dy` is not finite.
+
+    The result has the dtype of `dy`. Raises `TypeError` unless `mask` is bool, and `ValueError`
+    unless it has the shape and device of `dy`.
+
+    >>> nq.apply_mask([3.0, np.inf], np.array([True, False]))
+    array([3., 0.])
+    """
     source = Source("dy", dy)
     inputs = (source.array, source.companion("mask", mask, (BOOL,)))
     dx = source.result(source.array.dtype, out)
@@ -145,9 +221,22 @@ def apply_mask(dy: Any, mask: Any, *, out: Any = None) -> Any:
 
 @eager
 def fake_quantize_backward(
-    dy: Any, x: Any, qp: QParams, *, seed: int | None = None, out: Any = None
-) -> Any:
-    """The straight-through estimator: `apply_mask(dy, gradient_mask(x, qp))` in one pass."""
+    dy: Operand,
+    x: ArrayLike[ArrayT],
+    qp: QParams,
+    *,
+    seed: int | None = None,
+    out: Out[ArrayT] = None,
+) -> ArrayT:
+    """The straight-through estimator: `apply_mask(dy, gradient_mask(x, qp))` in one pass.
+
+    The result has the dtype of `dy`. With stochastic rounding, pass the `seed` of the forward call.
+    Raises `ValueError` unless `dy` has the shape and device of `x`, and what `quantize` raises.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> nq.fake_quantize_backward([3.0, 3.0], [1.2, 100.0], qp)
+    array([3., 0.])
+    """
     source, scaling = Source("x", x), scaling_of(qp)
     step = elementwise.StraightThrough(scaling.rule.method)
     dy = source.companion("dy", dy, COMPUTE_DTYPE)
@@ -158,12 +247,23 @@ def fake_quantize_backward(
 
 @eager
 def learnable_backward(
-    dy: Any, x: Any, qp: QParams, grad_factor: float = 1.0, *, seed: int | None = None
-) -> tuple[Any, Any, Any]:
+    dy: Operand,
+    x: ArrayLike[ArrayT],
+    qp: QParams,
+    grad_factor: float = 1.0,
+    *,
+    seed: int | None = None,
+) -> tuple[ArrayT, ArrayT, ArrayT]:
     """The gradients `(dx, dscale, dzero)` of learned step size quantization (LSQ).
 
     The last two have the shape of the scale, are multiplied by `grad_factor`, and are float32, or
     float64 if `x` is. They are the same on any number of threads.
+
+    `dx`, `seed` and errors are those of `fake_quantize_backward`. `grad_factor` must be finite.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> nq.learnable_backward([1.0, 1.0], [1.125, 100.0], qp)
+    (array([1., 0.]), array(126.75), array(-0.5))
     """
     source, scaling = Source("x", x), scaling_of(qp)
     step = elementwise.LearnableBackward(scaling.rule.method, source.compute_dtype)

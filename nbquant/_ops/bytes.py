@@ -1,8 +1,10 @@
 """The functions that write and read packed bytes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, cast
 
 import numpy as np
 
@@ -11,13 +13,14 @@ from nbquant._base import checks
 from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, FLOAT32, INT8, INT64, INTEGERS, UINT8
 from nbquant._base.eager import eager
 from nbquant._base.formats import BY_DTYPE
+from nbquant._base.typing import ArrayLike, ArrayT, FloatDType, LayoutLike, LayoutName, Operand, Out
 from nbquant._interop.arrays import Source, lazy_version
 from nbquant._layouts import BY_NAME, Layout
 from nbquant._layouts.bits import Pack, Unpack, packed_bytes
 from nbquant._layouts.layout import Decode
 from nbquant._ops.apply import check_codes, code_range
 
-LAYOUTS = tuple(BY_NAME)
+LAYOUTS = cast(tuple[LayoutName, ...], tuple(BY_NAME))
 
 #: The width of the codes in each one-byte dtype that is not an integer.
 _CODE_BITS = {dtype: format.bits for dtype, format in BY_DTYPE.items() if format.bits <= 8}
@@ -28,11 +31,17 @@ _SLAB_SIZE = 1 << 20
 
 
 @eager
-def pack(q: Any, bits: int, *, out: Any = None) -> Any:
+def pack(q: ArrayLike[ArrayT], bits: int, *, out: Out[ArrayT] = None) -> ArrayT:
     """Packs codes along the last axis, lowest bits first. Zeros pad each row to a whole byte.
 
     The codes must all fit `bits` bits, as signed or as unsigned numbers. Float codes are packed as
     their bits.
+
+    `bits` is from 1 to 8. Returns uint8, with `ceil(count * bits / 8)` bytes for a row of `count`
+    codes. Raises `ValueError`, with its index, for a code that does not fit.
+
+    >>> nq.pack(np.int8([1, -1, 2]), bits=4)
+    array([241,   2], dtype=uint8)
     """
     bits = checks.integer("bits", bits, 1, 8)
     source = Source("q", q, _PACKABLE, keep_order=False)
@@ -50,8 +59,17 @@ def pack(q: Any, bits: int, *, out: Any = None) -> Any:
 
 
 @eager
-def unpack(data: Any, bits: int, count: int, signed: bool = False, *, out: Any = None) -> Any:
-    """The inverse of `pack`, as uint8 or int8. `count` is the length of the codes' last axis."""
+def unpack(
+    data: ArrayLike[ArrayT], bits: int, count: int, signed: bool = False, *, out: Out[ArrayT] = None
+) -> ArrayT:
+    """The inverse of `pack`, as uint8 or int8. `count` is the length of the codes' last axis.
+
+    With `signed`, codes are read as two's complement. Raises `TypeError` unless `data` is uint8,
+    and `ValueError` unless its rows have the length that `pack` gives `count` codes.
+
+    >>> nq.unpack(np.uint8([241, 2]), bits=4, count=3, signed=True)
+    array([ 1, -1,  2], dtype=int8)
+    """
     bits, count = checks.integer("bits", bits, 1, 8), checks.integer("count", count, 0)
     source = Source("data", data, (UINT8,), keep_order=False)
     *rows, size = _rows_and_width("data", source.array)
@@ -66,11 +84,19 @@ def unpack(data: Any, bits: int, count: int, signed: bool = False, *, out: Any =
 
 
 @eager
-def encode(x: Any, layout: str, *, out: Any = None) -> Any:
+def encode(x: ArrayLike[ArrayT], layout: LayoutLike, *, out: Out[ArrayT] = None) -> ArrayT:
     """Quantizes each row of the last axis to the bytes of `layout`, scales included.
 
-    A value that is not finite, or a scale that the layout cannot hold, raises an error that names
-    the row. To leave `out` untouched in that case, the input is read twice when `out` is given.
+    A value that is not finite, or a scale that the layout cannot hold, raises a `ValueError` that
+    names the row. To leave `out` untouched in that case, the input is read twice if it is given.
+
+    `layout` is one of `LAYOUTS`: `"rowwise8"`, `"rowwise4"` or `"rowwise2"`, with a scale and a
+    bias for each row, or GGUF's `"q8_0"`, `"q4_0"`, `"q4_1"`, `"q5_0"`, `"q5_1"` or `"mxfp4"`,
+    which raise `ValueError` unless rows hold a multiple of 32 values. Returns uint8, lazily for a
+    Dask array.
+
+    >>> nq.encode(np.ones((2, 16), np.float32), "rowwise8").shape
+    (2, 24)
     """
     if lazy := lazy_version(x):
         return lazy.map_rows(encode, "x", x, out, layout=layout)
@@ -96,11 +122,23 @@ def encode(x: Any, layout: str, *, out: Any = None) -> Any:
 
 @eager
 def decode(
-    data: Any, layout: str, count: int | None = None, *, dtype: Any = None, out: Any = None
-) -> Any:
+    data: ArrayLike[ArrayT],
+    layout: LayoutLike,
+    count: int | None = None,
+    *,
+    dtype: FloatDType | None = None,
+    out: Out[ArrayT] = None,
+) -> ArrayT:
     """The values in the bytes of `layout`, as `dtype`: float32, or that of `out`.
 
     `count` is the length of their last axis. It is needed to drop the padding of an odd width.
+
+    A Dask array gives a lazy result. Raises `TypeError` unless `data` is uint8, and `ValueError` if
+    the length of its rows does not fit `layout` or `count`.
+
+    >>> data = nq.encode(np.float32([0, 1.2, 255]), "rowwise8")
+    >>> nq.decode(data, "rowwise8")
+    array([  0.,   1., 255.], dtype=float32)
     """
     if lazy := lazy_version(data):
         return lazy.map_rows(decode, "data", data, out, layout=layout, count=count, dtype=dtype)
@@ -116,20 +154,28 @@ def decode(
 
 @eager
 def embedding_bag(
-    data: Any,
-    layout: str,
-    indices: Any,
-    offsets: Any,
-    mode: str = "sum",
-    weights: Any = None,
+    data: ArrayLike[ArrayT],
+    layout: LayoutLike,
+    indices: Operand,
+    offsets: Operand,
+    mode: Literal["sum", "mean"] = "sum",
+    weights: Operand | None = None,
     *,
     count: int | None = None,
-    out: Any = None,
-) -> Any:
+    out: Out[ArrayT] = None,
+) -> ArrayT:
     """The float32 sum or mean of each bag of rows of an encoded table. Only those rows are read.
 
     Bag `i` is `indices[offsets[i]:offsets[i + 1]]`, and the last one runs to the end. An empty bag
     gives zeros. `weights` has a factor for each index. `count` is as in `decode`.
+
+    `mode` is `"sum"` or `"mean"`. Returns a row for each offset. Raises `ValueError` for an index
+    outside the table, or offsets that do not start at 0, fall, or pass the end of `indices`.
+
+    >>> table = nq.encode(np.float32([[0, 255], [255, 0]]), "rowwise8")
+    >>> nq.embedding_bag(table, "rowwise8", indices=[0, 1, 1], offsets=[0, 2])
+    array([[255., 255.],
+           [255.,   0.]], dtype=float32)
     """
     codec, mean = _layout(layout), checks.choice("mode", mode, ("sum", "mean")) == "mean"
     source = Source("data", data, (UINT8,), keep_order=False)

@@ -1,6 +1,6 @@
 """The functions that choose qparams from data."""
 
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from nbquant._backend.device import Array, Device, Job
 from nbquant._base.blocks import Block, Granularity, Grid, grid_of
 from nbquant._base.dtypes import FLOAT32
 from nbquant._base.eager import eager
+from nbquant._base.typing import ArrayLike, ArrayT, Operand, Out
 from nbquant._interop.arrays import Source
 from nbquant._ops.apply import key_for, raw_bits
 from nbquant._values.qparams import QParams, Quantized, qparams_from
@@ -24,11 +25,18 @@ from nbquant._values.scheme import Scheme, recipe_of
 
 
 @eager
-def minmax(x: Any, axis: int | None = None, block: Block = None) -> tuple[Any, Any]:
+def minmax(
+    x: ArrayLike[ArrayT], axis: int | None = None, block: Block = None
+) -> tuple[ArrayT, ArrayT]:
     """The smallest and largest finite value of each block, in the shape of its scale.
 
     As in `QParams`, `axis` is the axis that is kept. The results are float32, or float64 if `x` is.
     A block with no finite value gives `(inf, -inf)`.
+
+    Raises `TypeError` unless `x` holds floats, and `ValueError` if `axis` or `block` does not fit.
+
+    >>> nq.minmax([[1.0, -2.0], [3.0, np.inf]], axis=0)
+    (array([-2.,  3.]), array([1., 3.]))
     """
     source = Source("x", x)
     grid = source.grid(Granularity.checked(axis, block))
@@ -40,16 +48,31 @@ def minmax(x: Any, axis: int | None = None, block: Block = None) -> tuple[Any, A
 
 
 @eager
-def choose_qparams(x: Any, scheme: Scheme) -> QParams:
-    """The qparams that `scheme` gives the finite values of `x`."""
+def choose_qparams(x: Operand, scheme: Scheme) -> QParams:
+    """The qparams that `scheme` gives the finite values of `x`.
+
+    Their arrays are on the device of `x`. Raises `TypeError` unless `x` holds floats and is in
+    memory, and `ValueError` if the scheme's `axis` or `block` does not fit it. For a Dask array,
+    use an observer.
+
+    >>> nq.choose_qparams([0.0, 127.5], nq.Scheme("int8"))
+    QParams(int8, scale=0.5, zero_point=-128)
+    """
     source, recipe = Source("x", x), recipe_of(scheme)
     grid = source.grid(recipe.granularity)
     return _as_qparams(source, recipe, grid, _choose(source, recipe, grid))
 
 
 @eager
-def quantize_dynamic(x: Any, scheme: Scheme, *, seed: int | None = None) -> Quantized:
-    """`quantize` with `choose_qparams(x, scheme)`, reading `x` once if its blocks fit in cache."""
+def quantize_dynamic(x: Operand, scheme: Scheme, *, seed: int | None = None) -> Quantized:
+    """`quantize` with `choose_qparams(x, scheme)`, reading `x` once if its blocks fit in cache.
+
+    Returns `Quantized(codes, qparams)`. Raises what `choose_qparams` raises.
+
+    >>> codes, qp = nq.quantize_dynamic([0.0, 1.2, 127.5], nq.Scheme("int8"))
+    >>> codes, float(qp.scale)
+    (array([-128, -126,  127], dtype=int8), 0.5)
+    """
     source, recipe = Source("x", x), recipe_of(scheme)
     codes = source.result(recipe.rule.format.dtype)
     step, output = Quantize(recipe.rule.method), raw_bits(codes, recipe.rule.format)
@@ -59,9 +82,15 @@ def quantize_dynamic(x: Any, scheme: Scheme, *, seed: int | None = None) -> Quan
 
 @eager
 def fake_quantize_dynamic(
-    x: Any, scheme: Scheme, *, seed: int | None = None, out: Any = None
-) -> Any:
-    """`fake_quantize` with `choose_qparams(x, scheme)`, fused like `quantize_dynamic`."""
+    x: ArrayLike[ArrayT], scheme: Scheme, *, seed: int | None = None, out: Out[ArrayT] = None
+) -> ArrayT:
+    """`fake_quantize` with `choose_qparams(x, scheme)`, fused like `quantize_dynamic`.
+
+    The result has the dtype of `x`, and `out` may be `x`. Raises what `choose_qparams` raises.
+
+    >>> nq.fake_quantize_dynamic([0.0, 1.2, 127.5], nq.Scheme("int8"))
+    array([  0. ,   1. , 127.5])
+    """
     source, recipe = Source("x", x), recipe_of(scheme)
     y = source.result(source.array.dtype, out)
     _run_dynamic(RoundTrip(recipe.rule.method, False), source, recipe, y, seed)

@@ -13,13 +13,16 @@ from nbquant._backend.device import Array, Device
 from nbquant._base import checks
 from nbquant._base.float_mode import with_subnormals
 from nbquant._base.formats import Float, Format
+from nbquant._base.typing import Arithmetic, Rounding
 from nbquant.cpu._device import HOST
 
 
 class Rule:
     """Make one with `checked_rule`. A kernel is compiled for `method`, and is given `operands`."""
 
-    def __init__(self, format: Format, rounding: str, arithmetic: str, saturate: bool) -> None:
+    def __init__(
+        self, format: Format, rounding: Rounding, arithmetic: Arithmetic, saturate: bool
+    ) -> None:
         self.format = format
         self.rounding = rounding
         self.arithmetic = arithmetic

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict, Unpack, cast
 
 import numpy as np
 
@@ -14,9 +14,35 @@ from nbquant._base import checks
 from nbquant._base.blocks import Block, Granularity
 from nbquant._base.dtypes import E8M0
 from nbquant._base.formats import Format, FormatLike, Int, as_format
+from nbquant._base.typing import (
+    Arithmetic,
+    MappingName,
+    Rounding,
+    ScaleFormat,
+    ScaleFormatName,
+    ScaleRule,
+)
 from nbquant._values.qparams import SCALE_FORMATS
 from nbquant._values.recipe import Recipe
 from nbquant._values.rule import checked_rule
+
+
+class _Arguments(TypedDict, total=False):
+    """Those of `Scheme`, for `replace`."""
+
+    format: FormatLike
+    mapping: MappingName | None
+    axis: int | None
+    block: Block
+    reduce_range: bool
+    scale_format: ScaleFormat
+    scale_rule: ScaleRule
+    min_scale: float | None
+    tensor_scale: bool | float
+    clip_search: bool | int
+    rounding: Rounding
+    arithmetic: Arithmetic
+    saturate: bool
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -34,44 +60,49 @@ class Scheme:
     - `tensor_scale` multiplies every stored scale: a number, or True to choose it from the data.
     - `clip_search` tries narrower ranges for each block and keeps the one with the least squared
       error: the number of ranges between the whole and half of it, or True for 20.
+
+    `format` is a format, its name or its dtype. Schemes are immutable, and equal if their options
+    are. Raises `ValueError` for an unknown option, or options that do not go together.
+
+    >>> nq.Scheme("int4", "symmetric", block=32)
+    Scheme(int4, 'symmetric', block=32)
     """
 
     format: Format
-    mapping: str
+    mapping: MappingName
     axis: int | None
     block: Block
     reduce_range: bool
-    scale_format: str
-    scale_rule: str
+    scale_format: ScaleFormatName
+    scale_rule: ScaleRule
     min_scale: float | None
     tensor_scale: bool | float
     clip_search: int
-    rounding: str
-    arithmetic: str
+    rounding: Rounding
+    arithmetic: Arithmetic
     saturate: bool
 
     def __init__(
         self,
         format: FormatLike,
-        mapping: str | None = None,
+        mapping: MappingName | None = None,
         *,
         axis: int | None = None,
         block: Block = None,
         reduce_range: bool = False,
-        scale_format: Any = "float32",
-        scale_rule: str = "floor",
+        scale_format: ScaleFormat = "float32",
+        scale_rule: ScaleRule = "floor",
         min_scale: float | None = None,
         tensor_scale: bool | float = False,
         clip_search: bool | int = False,
-        rounding: str = "nearest_even",
-        arithmetic: str = "divide",
+        rounding: Rounding = "nearest_even",
+        arithmetic: Arithmetic = "divide",
         saturate: bool = True,
     ) -> None:
         format = as_format(format)
         mappings = MAPPINGS if isinstance(format, Int) else MAPPINGS[1:]
         rule = checked_rule(format, rounding, arithmetic, saturate)
-        if isinstance(scale_format, str):
-            scale_format = scale_format.lower()
+        scale_dtype = scale_format.lower() if isinstance(scale_format, str) else scale_format
         if min_scale is not None:
             min_scale = checks.positive_float32("min_scale", min_scale)
         if not isinstance(tensor_scale, bool):
@@ -83,7 +114,7 @@ class Scheme:
             format=format,
             mapping=checks.choice("mapping", mappings[0] if mapping is None else mapping, mappings),
             reduce_range=checks.flag("reduce_range", reduce_range),
-            scale_format=checks.dtype("scale_format", scale_format, SCALE_FORMATS).name,
+            scale_format=checks.dtype("scale_format", scale_dtype, SCALE_FORMATS).name,
             scale_rule=checks.choice("scale_rule", scale_rule, SCALE_RULES),
             min_scale=min_scale,
             tensor_scale=tensor_scale,
@@ -113,9 +144,13 @@ class Scheme:
                 f"not {recipe.smallest_scale:g}"
             )
 
-    def replace(self, **changes: Any) -> Scheme:
-        """A scheme like this one, but for the arguments given."""
-        return dataclasses.replace(self, **changes)
+    def replace(self, **changes: Unpack[_Arguments]) -> Scheme:
+        """A scheme like this one, but for the arguments given.
+
+        >>> nq.NF4.replace(block=128).block
+        128
+        """
+        return dataclasses.replace(self, **cast(dict[str, Any], changes))
 
     def __eq__(self, other: object) -> bool:
         # Unlike a comparison of the fields, this tells tensor_scale=True from tensor_scale=1.0.
@@ -126,6 +161,10 @@ class Scheme:
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A field that is newer than the pickle gets its default."""
+        vars(self).update(Scheme.__init__.__kwdefaults__ or {}, **state)
 
     def __repr__(self) -> str:
         fields = self.__getstate__()

@@ -1,5 +1,8 @@
 """Compresses whole checkpoints, without any framework."""
 
+from nbquant._base import public as _public
 from nbquant.checkpoint._compress import Summary, compress
 
 __all__ = ["Summary", "compress"]
+
+_public.publish(__name__)

@@ -26,18 +26,24 @@ SHARD_SIZE = 500_000_000
 
 @dataclass(frozen=True)
 class Summary:
-    """What `compress` did."""
+    """What `compress` did.
 
-    #: What each layer was quantized with.
+    - `scheme`: what each layer was quantized with.
+    - `bytes_before`, `bytes_after`: the sizes of the weight files.
+    - `seconds`: the time taken, without any download.
+    - `snr_db`: the signal-to-noise ratio of each compressed module, in decibels.
+    - `kept`: the name of each tensor that was left as it is, and why.
+
+    >>> summary = nq.checkpoint.compress("model", "model-int8", "int8")
+    >>> summary.bytes_after < summary.bytes_before
+    True
+    """
+
     scheme: nq.Scheme
-    #: The sizes of the weight files.
     bytes_before: int
     bytes_after: int
-    #: Without the download, if there was one.
     seconds: float
-    #: The signal-to-noise ratio of each compressed module, in decibels.
     snr_db: dict[str, float]
-    #: The name of each tensor that was left as it is, and why.
     kept: dict[str, str]
 
 
@@ -60,6 +66,9 @@ def compress(
     The arguments are those of `nbquant compress`; `shard_size` is in bytes. `progress(done, total)`
     is told how many values have been handled. Bad input raises `ValueError`, `TypeError` or
     `OSError`, and any failure leaves `out` as it was.
+
+    >>> nq.checkpoint.compress("model", "model-int8", "int8").scheme
+    Scheme(int8, 'symmetric', axis=0)
     """
     name, options = str(scheme).lower(), Options(group_size, asymmetric, clip_search)
     _selection.check_choices(name, options)

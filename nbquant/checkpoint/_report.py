@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 import nbquant as nq
+from nbquant._base.typing import LayoutName
 from nbquant.checkpoint._distortion import Distortion, distortion
 from nbquant.checkpoint._schemes import PRESETS, Options, named_scheme, with_scales_as
 from nbquant.checkpoint._tensor import Tensor
@@ -133,7 +134,7 @@ class _SchemeCodec:
 
 @dataclass(frozen=True)
 class _LayoutCodec:
-    layout: str
+    layout: LayoutName
 
     def encode(self, x: np.ndarray) -> np.ndarray:
         return nq.encode(x, self.layout)

@@ -3,10 +3,11 @@
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 import nbquant as nq
 from nbquant._base import checks
+from nbquant._base.typing import ScaleFormatName
 from nbquant.checkpoint._tensor import Tensor
 
 GroupSize: TypeAlias = int | Literal["channel"] | None
@@ -60,7 +61,7 @@ def with_scales_as(dtype: str, scheme: nq.Scheme) -> nq.Scheme:
     # A 16-bit scale would spoil codes that are more precise than it is.
     if is_preset or scheme.format.bits > 8 or dtype == "float64":
         return scheme
-    return scheme.replace(scale_format=dtype)
+    return scheme.replace(scale_format=cast(ScaleFormatName, dtype))
 
 
 def fitting_group_size(tensors: Sequence[Tensor]) -> int:

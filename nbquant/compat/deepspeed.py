@@ -13,6 +13,7 @@ from nbquant._base.blocks import Granularity, grid_of
 from nbquant._base.dtypes import FLOAT64
 from nbquant._base.eager import eager
 from nbquant._base.formats import Int
+from nbquant._base.typing import AnyArray, ArrayT
 from nbquant._interop.arrays import Source
 from nbquant._lanes import Lanes, isnan, static, where
 
@@ -24,17 +25,25 @@ _HALF_MARGIN = 0.5e-5
 
 @eager
 def ds_quantize(
-    x: Any,
+    x: AnyArray[ArrayT],
     groups: int,
     bits: int,
     *,
     asymmetric: bool = False,
     stochastic: bool = False,
     seed: int | None = None,
-) -> Any:
+) -> ArrayT:
     """Rounds each of `groups` equal slices of `x`, in C order, to `2**bits` levels, in place.
 
     Returns `x`. A group's range comes from its finite values; infinities saturate and NaN stays.
+
+    `asymmetric` spans a group's minimum to its maximum, and not its largest magnitude about zero.
+    `stochastic` rounds at random, repeatably with a `seed`. Raises `ValueError` unless `groups`
+    divides the size of `x` and `x` is writable.
+
+    >>> x = np.float32([-2, 0.3, 1.2])
+    >>> nq.compat.deepspeed.ds_quantize(x, groups=1, bits=2).round(3)
+    array([-2.,  0.,  1.], dtype=float32)
     """
     source = Source("x", x, keep_order=False)
     groups, size = checks.integer("groups", groups, 1), source.array.size

@@ -5,9 +5,11 @@ attribute that names a type takes a `TensorProto` number or a dtype. `onnx` itse
 ONNX puts no limit on a scale, unlike `QParams`: it may be negative, zero, infinite or NaN.
 """
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypedDict, Unpack
 
 import ml_dtypes
 import numpy as np
@@ -29,6 +31,7 @@ from nbquant._base.dtypes import (
 from nbquant._base.eager import eager
 from nbquant._base.float_mode import with_subnormals
 from nbquant._base.formats import Float, as_format
+from nbquant._base.typing import ArrayLike, ArrayT, Operand
 from nbquant._interop.frameworks import library_of
 from nbquant._ops.apply import dequantize, quantize
 from nbquant._ops.choose import minmax
@@ -67,22 +70,37 @@ _CODES = (
 )
 
 
+class _ConvAttributes(TypedDict, total=False):
+    auto_pad: Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"] | bytes
+    dilations: Sequence[int] | None
+    group: int
+    kernel_shape: Sequence[int] | None
+    pads: Sequence[int] | None
+    strides: Sequence[int] | None
+
+
 @eager
 @with_subnormals()
 def quantize_linear(
-    x: Any,
-    y_scale: Any,
-    y_zero_point: Any = None,
+    x: ArrayLike[ArrayT],
+    y_scale: Operand,
+    y_zero_point: Operand | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: Any = 0,
     precision: Any = 0,
     saturate: int = 1,
-) -> Any:
-    """QuantizeLinear. It divides in the type of `y_scale`, unless `precision` names another."""
+) -> ArrayT:
+    """QuantizeLinear. It divides in the type of `y_scale`, unless `precision` names another.
+
+    The codes have the type of `y_zero_point`, or else `output_dtype`, or else uint8.
+
+    >>> nq.compat.onnx.quantize_linear(np.float32([1, 100]), np.float32(0.5), np.int8(0))
+    array([  2, 127], dtype=int8)
+    """
     has_narrow_integers = library_of(x) is None or is_instance(x, "jax", "Array")
-    device, x = host_array("x", x, (*COMPUTE_DTYPE, INT32))
+    device, array = host_array("x", x, (*COMPUTE_DTYPE, INT32))
     scale = host_array("y_scale", y_scale)[1]
     dtype = _code_dtype("y_zero_point", y_zero_point, _type("output_dtype", output_dtype, _CODES))
     precision = _real_type("precision", precision, scale)
@@ -94,58 +112,75 @@ def quantize_linear(
     _check_survives_rounding("y_scale", scale, precision)
     qparams = _unit_qparams("y", format, scale, y_zero_point, axis, block_size, saturates)
     with np.errstate(all="ignore"):
-        x = x.astype(precision, copy=False)
+        array = array.astype(precision, copy=False)
         # A 16-bit quotient is rounded, and only then becomes a code.
         if precision.itemsize > 2 and _are_positive(scale):
             qparams = _with_scale(qparams, scale)
         else:
             divisors = _with_scale(_unit_qparams("y", INT8, scale, None, axis, block_size), scale)
-            x = x / dequantize(np.ones(x.shape, INT8), divisors, precision)
-    codes = quantize(x, qparams)
+            array = array / dequantize(np.ones(array.shape, INT8), divisors, precision)
+    codes = quantize(array, qparams)
     return device.export(codes.astype(dtype, copy=False) if has_narrow_integers else codes)
 
 
 @eager
 @with_subnormals()
 def dequantize_linear(
-    x: Any,
-    x_scale: Any,
-    x_zero_point: Any = None,
+    x: ArrayLike[ArrayT],
+    x_scale: Operand,
+    x_zero_point: Operand | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: Any = 0,
-) -> Any:
-    """DequantizeLinear. The result has the type of `x_scale`, unless `output_dtype` is given."""
-    device, x = host_array("x", x, _CODES)
+) -> ArrayT:
+    """DequantizeLinear. The result has the type of `x_scale`, unless `output_dtype` is given.
+
+    >>> nq.compat.onnx.dequantize_linear(np.int8([2, -3]), np.float32(0.5))
+    array([ 1. , -1.5], dtype=float32)
+    """
+    device, codes = host_array("x", x, _CODES)
     scale = host_array("x_scale", x_scale)[1]
-    _code_dtype("x_zero_point", x_zero_point, x.dtype)
+    _code_dtype("x_zero_point", x_zero_point, codes.dtype)
     dtype = _real_type("output_dtype", output_dtype, scale)
     scale = _scales("x_scale", scale)
-    qparams = _unit_qparams("x", x.dtype, scale, x_zero_point, axis, block_size)
-    return device.export(dequantize(x, _with_scale(qparams, scale), dtype))
+    qparams = _unit_qparams("x", codes.dtype, scale, x_zero_point, axis, block_size)
+    return device.export(dequantize(codes, _with_scale(qparams, scale), dtype))
 
 
 @eager
 @with_subnormals()
-def dynamic_quantize_linear(x: Any) -> tuple[Any, Any, Any]:
-    """DynamicQuantizeLinear: `(y, y_scale, y_zero_point)`, from the finite values of `x`."""
-    device, x = host_array("x", x, COMPUTE_DTYPE)
-    x = x.astype(FLOAT32, copy=False)
-    lowest, highest = minmax(x)
+def dynamic_quantize_linear(x: ArrayLike[ArrayT]) -> tuple[ArrayT, ArrayT, ArrayT]:
+    """DynamicQuantizeLinear: `(y, y_scale, y_zero_point)`, from the finite values of `x`.
+
+    >>> nq.compat.onnx.dynamic_quantize_linear(np.float32([-1, 126.5]))
+    (array([  0, 255], dtype=uint8), array(0.5, dtype=float32), array(2, dtype=uint8))
+    """
+    device, array = host_array("x", x, COMPUTE_DTYPE)
+    array = array.astype(FLOAT32, copy=False)
+    lowest, highest = minmax(array)
     lowest, highest = np.minimum(lowest, 0), np.maximum(highest, 0)
     # Halving is exact for numbers this large, and keeps their difference finite.
     shrink = 2 if max(-lowest, highest) > 1e38 else 1
     scale = np.array((highest / shrink - lowest / shrink) / 255 * shrink or 1, FLOAT32)
     zero = np.array(np.rint(min(-lowest / scale, 255)), UINT8)
-    y = quantize(x, QParams(UINT8, scale, zero))
+    y = quantize(array, QParams(UINT8, scale, zero))
     return device.export(y), device.export(scale), device.export(zero)
 
 
 @eager
 @with_subnormals()
-def matmul_integer(A: Any, B: Any, a_zero_point: Any = None, b_zero_point: Any = None) -> Any:
-    """MatMulInteger. Zero points are per tensor, per row of `A` or per column of `B`."""
+def matmul_integer(
+    A: ArrayLike[ArrayT],
+    B: Operand,
+    a_zero_point: Operand | None = None,
+    b_zero_point: Operand | None = None,
+) -> ArrayT:
+    """MatMulInteger. Zero points are per tensor, per row of `A` or per column of `B`.
+
+    >>> nq.compat.onnx.matmul_integer(np.int8([[1, 2]]), np.int8([[3], [4]]))
+    array([[11]], dtype=int32)
+    """
     device, a = host_array("A", A, _BYTES)
     b = host_array("B", B, _BYTES)[1]
     shape = matmul_shape(a.shape, b.shape)
@@ -155,16 +190,22 @@ def matmul_integer(A: Any, B: Any, a_zero_point: Any = None, b_zero_point: Any =
 @eager
 @with_subnormals()
 def qlinear_matmul(
-    a: Any,
-    a_scale: Any,
-    a_zero_point: Any,
-    b: Any,
-    b_scale: Any,
-    b_zero_point: Any,
-    y_scale: Any,
-    y_zero_point: Any,
-) -> Any:
-    """QLinearMatMul on int8 and uint8. Qparams are per tensor, row of `a` or column of `b`."""
+    a: ArrayLike[ArrayT],
+    a_scale: Operand,
+    a_zero_point: Operand | None,
+    b: Operand,
+    b_scale: Operand,
+    b_zero_point: Operand | None,
+    y_scale: Operand,
+    y_zero_point: Operand | None,
+) -> ArrayT:
+    """QLinearMatMul on int8 and uint8. Qparams are per tensor, row of `a` or column of `b`.
+
+    >>> half, zero = np.float32(0.5), np.int8(0)
+    >>> a, b = np.int8([[2, 2]]), np.int8([[3], [4]])
+    >>> nq.compat.onnx.qlinear_matmul(a, half, zero, b, half, zero, half, zero)
+    array([[7]], dtype=int8)
+    """
     device, a = host_array("a", a, _BYTES)
     b = host_array("b", b, _BYTES)[1]
     shape, out = matmul_shape(a.shape, b.shape), _Output.checked(y_scale, y_zero_point)
@@ -177,11 +218,21 @@ def qlinear_matmul(
 @eager
 @with_subnormals()
 def conv_integer(
-    x: Any, w: Any, x_zero_point: Any = None, w_zero_point: Any = None, **attributes: Any
-) -> Any:
+    x: ArrayLike[ArrayT],
+    w: Operand,
+    x_zero_point: Operand | None = None,
+    w_zero_point: Operand | None = None,
+    **attributes: Unpack[_ConvAttributes],
+) -> ArrayT:
     """ConvInteger in one or two dimensions.
 
     The attributes are `auto_pad`, `dilations`, `group`, `kernel_shape`, `pads` and `strides`.
+
+    Another attribute raises `TypeError`.
+
+    >>> x, w = np.int8([[[1, 2, 3]]]), np.int8([[[2, 2]], [[2, 0]]])
+    >>> nq.compat.onnx.conv_integer(x, w, pads=[0, 1])[0, 0]
+    array([ 6, 10,  6], dtype=int32)
     """
     _check_attributes("conv_integer", attributes)
     return _convolve((x, 1, x_zero_point), (w, 1, w_zero_point), None, None, **attributes)
@@ -190,18 +241,24 @@ def conv_integer(
 @eager
 @with_subnormals()
 def qlinear_conv(
-    x: Any,
-    x_scale: Any,
-    x_zero_point: Any,
-    w: Any,
-    w_scale: Any,
-    w_zero_point: Any,
-    y_scale: Any,
-    y_zero_point: Any,
-    B: Any = None,
-    **attributes: Any,
-) -> Any:
-    """QLinearConv in one or two dimensions, with the attributes of `conv_integer`."""
+    x: ArrayLike[ArrayT],
+    x_scale: Operand,
+    x_zero_point: Operand | None,
+    w: Operand,
+    w_scale: Operand,
+    w_zero_point: Operand | None,
+    y_scale: Operand,
+    y_zero_point: Operand | None,
+    B: Operand | None = None,
+    **attributes: Unpack[_ConvAttributes],
+) -> ArrayT:
+    """QLinearConv in one or two dimensions, with the attributes of `conv_integer`.
+
+    >>> half, zero = np.float32(0.5), np.int8(0)
+    >>> x, w = np.int8([[[1, 2, 3]]]), np.int8([[[2, 2]], [[2, 0]]])
+    >>> nq.compat.onnx.qlinear_conv(x, half, zero, w, half, zero, half, zero)[0, 0]
+    array([3, 5], dtype=int8)
+    """
     _check_attributes("qlinear_conv", attributes)
     bias = None if B is None else host_array("B", B, INTEGERS)[1]
     out = _Output.checked(y_scale, y_zero_point)
@@ -366,7 +423,7 @@ def _split_zero(
 
 
 def _check_attributes(function: str, names: Collection[str]) -> None:
-    allowed = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+    allowed = _ConvAttributes.__annotations__
     for name in names:
         if name not in allowed:
             raise TypeError(f"{function} has the attributes {', '.join(allowed)}, not {name!r}")

@@ -4,6 +4,8 @@ They take any array, and never import torch. Where PyTorch wraps around or loses
 nbquant's rules: out of range saturates by sign, and fake quantization keeps NaN.
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,8 @@ from nbquant._backend.device import Device
 from nbquant._base import checks
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
 from nbquant._base.eager import eager
-from nbquant._base.formats import Int, int8, int32, uint2, uint4, uint8
+from nbquant._base.formats import FormatLike, Int, int8, int32, uint2, uint4, uint8
+from nbquant._base.typing import ArrayLike, ArrayT, Operand
 from nbquant._interop.arrays import Source
 from nbquant._lanes import Lanes, fma, isnan, static, where
 from nbquant._ops.apply import apply_step, fake_quantize_backward, quantize
@@ -37,10 +40,16 @@ _PER_TENSOR_ARITHMETIC = {8: "reciprocal_fma", 32: "reciprocal_add"}
 
 
 @eager
-def quantize_per_tensor(input: Any, scale: Any, zero_point: Any, dtype: Any) -> Quantized:
+def quantize_per_tensor(
+    input: ArrayLike[Any], scale: Operand, zero_point: Operand, dtype: FormatLike
+) -> Quantized:
     """`dtype` is one of PyTorch's quantized dtypes, its name, or the format or dtype of its codes.
 
     `quint4x2` and `quint2x4` give one code per element: `nbquant.pack` packs them.
+
+    >>> from nbquant.compat import pytorch
+    >>> pytorch.quantize_per_tensor([1.0, 200.0], 0.5, 10, "quint8").codes
+    array([ 12, 255], dtype=uint8)
     """
     format = _format(dtype)
     qp = _per_tensor(
@@ -51,9 +60,14 @@ def quantize_per_tensor(input: Any, scale: Any, zero_point: Any, dtype: Any) -> 
 
 @eager
 def quantize_per_channel(
-    input: Any, scales: Any, zero_points: Any, axis: int, dtype: Any
+    input: ArrayLike[Any], scales: Operand, zero_points: Operand, axis: int, dtype: FormatLike
 ) -> Quantized:
-    """Like `quantize_per_tensor`, with a scale and an integer or float zero point per channel."""
+    """Like `quantize_per_tensor`, with a scale and an integer or float zero point per channel.
+
+    >>> from nbquant.compat import pytorch
+    >>> pytorch.quantize_per_channel([1.0, 1.0], [0.5, 0.25], [0, 10], 0, "qint8").codes
+    array([ 2, 14], dtype=int8)
+    """
     axis = checks.integer("axis", axis)
     qp = QParams(_format(dtype), scales, zero_points, axis=axis, arithmetic="reciprocal_add")
     return Quantized(quantize(input, qp), qp)
@@ -61,11 +75,15 @@ def quantize_per_channel(
 
 @eager
 def fake_quantize_per_tensor_affine(
-    input: Any, scale: Any, zero_point: Any, quant_min: int, quant_max: int
-) -> Any:
+    input: ArrayLike[ArrayT], scale: Operand, zero_point: Operand, quant_min: int, quant_max: int
+) -> ArrayT:
     """Rounds to the codes from `quant_min` to `quant_max`, and back. It records no gradient.
 
     A float zero point loses its fraction, here and in every operator that is per tensor.
+
+    >>> from nbquant.compat import pytorch
+    >>> pytorch.fake_quantize_per_tensor_affine([1.2, 200.0], 0.5, 0, 0, 255)
+    array([  1. , 127.5])
     """
     qp = _per_tensor(_between(quant_min, quant_max), scale, zero_point)
     return _fake_quantize(Source("input", input), qp, FLOAT32)
@@ -73,9 +91,19 @@ def fake_quantize_per_tensor_affine(
 
 @eager
 def fake_quantize_per_channel_affine(
-    input: Any, scale: Any, zero_point: Any, axis: int, quant_min: int, quant_max: int
-) -> Any:
-    """Like `fake_quantize_per_tensor_affine`. The zero points may be integers or floats."""
+    input: ArrayLike[ArrayT],
+    scale: Operand,
+    zero_point: Operand,
+    axis: int,
+    quant_min: int,
+    quant_max: int,
+) -> ArrayT:
+    """Like `fake_quantize_per_tensor_affine`. The zero points may be integers or floats.
+
+    >>> from nbquant.compat import pytorch
+    >>> pytorch.fake_quantize_per_channel_affine([1.2, 1.2], [0.5, 0.25], [0, 0], 0, 0, 255)
+    array([1.  , 1.25])
+    """
     source, axis = Source("input", input), checks.integer("axis", axis)
     format = _between(quant_min, quant_max)
     qp = QParams(format, scale, zero_point, axis=axis, arithmetic="reciprocal")
@@ -84,9 +112,19 @@ def fake_quantize_per_channel_affine(
 
 @eager
 def fake_quantize_per_tensor_affine_forward(
-    X: Any, scale: Any, zero_point: Any, num_bits: int = 8, quant_delay: int = 0, iter: int = 0
-) -> Any:
-    """The operator of 2019, on unsigned codes. Up to `iter == quant_delay > 0` it copies `X`."""
+    X: ArrayLike[ArrayT],
+    scale: Operand,
+    zero_point: Operand,
+    num_bits: int = 8,
+    quant_delay: int = 0,
+    iter: int = 0,
+) -> ArrayT:
+    """The operator of 2019, on unsigned codes. Up to `iter == quant_delay > 0` it copies `X`.
+
+    >>> from nbquant.compat import pytorch
+    >>> pytorch.fake_quantize_per_tensor_affine_forward([1.2, 200.0], 0.5, 0)
+    array([  1. , 127.5])
+    """
     source, qp = Source("X", X), _unsigned(num_bits, scale, zero_point)
     if _is_delayed(quant_delay, iter):
         return _copy(source, source.array)
@@ -95,15 +133,20 @@ def fake_quantize_per_tensor_affine_forward(
 
 @eager
 def fake_quantize_per_tensor_affine_backward(
-    X: Any,
-    dY: Any,
-    scale: Any,
-    zero_point: Any,
+    X: ArrayLike[ArrayT],
+    dY: Operand,
+    scale: Operand,
+    zero_point: Operand,
     num_bits: int = 8,
     quant_delay: int = 0,
     iter: int = 0,
-) -> Any:
-    """`dY` where the forward operator did not clamp, and 0 elsewhere."""
+) -> ArrayT:
+    """`dY` where the forward operator did not clamp, and 0 elsewhere.
+
+    >>> from nbquant.compat import pytorch
+    >>> pytorch.fake_quantize_per_tensor_affine_backward([1.2, 200.0], [3.0, 3.0], 0.5, 0)
+    array([3., 0.])
+    """
     qp = _unsigned(num_bits, scale, zero_point)
     if _is_delayed(quant_delay, iter):
         source = Source("X", X)

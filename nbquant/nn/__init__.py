@@ -1,5 +1,6 @@
 """Int8 layers with exact integer sums, and float convolution to check them against. CPU only."""
 
+from nbquant._base import public as _public
 from nbquant.nn._elementwise import qadd, qrelu
 from nbquant.nn._float import conv2d, conv2d_backward
 from nbquant.nn._images import to_nchw, to_nhwc
@@ -19,3 +20,5 @@ __all__ = [
     "to_nchw",
     "to_nhwc",
 ]
+
+_public.publish(__name__)

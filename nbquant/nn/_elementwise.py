@@ -1,6 +1,6 @@
 """Addition and ReLU of quantized activations."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -16,11 +16,22 @@ from nbquant.nn._output import code_limits, nearest_code
 from nbquant.nn._product import Goal
 
 
+@overload
+def qadd(a: Quantized, b: Quantized, out_qparams: QParams, relu: bool = False) -> Quantized: ...
+@overload
+def qadd(a: Quantized, b: Quantized, out_qparams: None = None, relu: bool = False) -> Any: ...
 @eager
 def qadd(a: Quantized, b: Quantized, out_qparams: QParams | None = None, relu: bool = False) -> Any:
     """The float32 sum of the values of `a` and `b`, quantized with `out_qparams` if given.
 
     Shapes broadcast. The result is that of `dequantize`, `+` and `quantize`, in one pass.
+
+    `relu` raises a negative sum to 0. Raises `ValueError` if the shapes do not broadcast.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> a = nq.Quantized(np.int8([1, 100]), qp)
+    >>> nq.nn.qadd(a, a, qp).codes
+    array([  2, 127], dtype=int8)
     """
     left, right = _operands.activation("a", a), _operands.activation("b", b)
     goal, first, second = Goal.checked(out_qparams, relu), left.codes, right.codes
@@ -78,7 +89,12 @@ def _value(code: Lanes, zero: Lanes, scale: Lanes) -> Lanes:
 
 @eager
 def qrelu(x: Quantized) -> Quantized:
-    """Raises every code below the zero point to it. The qparams stay."""
+    """Raises every code below the zero point to it. The qparams stay.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> nq.nn.qrelu(nq.Quantized(np.int8([-3, 3]), qp)).codes
+    array([0, 3], dtype=int8)
+    """
     device, codes, affine = _operands.activation("x", x)
     source = Source("x", codes, INTEGERS)
     result = source.result(codes.dtype)

@@ -1,14 +1,17 @@
 """Float convolution and its gradients."""
 
+from __future__ import annotations
+
 import functools
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from nbquant._base import checks
 from nbquant._base.dtypes import COMPUTE_DTYPE
 from nbquant._base.eager import eager
+from nbquant._base.typing import ArrayLike, ArrayT, ImageLayout, Operand
 from nbquant.nn import _images, _operands, _planes, _winograd
 from nbquant.nn._columns import fold, unfold
 from nbquant.nn._gemm import Panels
@@ -19,22 +22,28 @@ from nbquant.nn._window import Padding, Pair, Sliding, Window, checked_filters
 @eager
 @np.errstate(over="ignore", invalid="ignore")
 def conv2d(
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    x: ArrayLike[ArrayT],
+    w: Operand,
+    bias: Operand | None = None,
     *,
     stride: int | Pair = 1,
     padding: Padding = 0,
     dilation: int | Pair = 1,
     groups: int = 1,
-    layout: str = "NCHW",
-    algorithm: str = "auto",
-) -> Any:
+    layout: ImageLayout = "NCHW",
+    algorithm: Literal["auto", "direct", "winograd"] = "auto",
+) -> ArrayT:
     """Two-dimensional cross-correlation, in the dtype of `x`. The options are those of `QConv2d`.
 
     `algorithm="winograd"` needs a 3x3 kernel with stride and dilation 1. It rounds a few times more
     than `"direct"`, and spreads an infinity or NaN over a tile of 4x4 outputs. `"auto"` picks it
     for many channels on large images, where it is usually faster.
+
+    Raises `ValueError` for shapes or options that do not fit, or arrays on a GPU.
+
+    >>> x, w = np.ones((1, 2, 2, 3), np.float32), np.ones((1, 2, 2, 2), np.float32)
+    >>> nq.nn.conv2d(x, w)
+    array([[[[8., 8.]]]], dtype=float32)
     """
     layer = _Convolution(x, w, stride, padding, dilation, groups, layout)
     if checks.choice("algorithm", algorithm, ("auto", "direct", "winograd")) == "auto":
@@ -54,19 +63,26 @@ def conv2d(
 @eager
 @np.errstate(over="ignore", invalid="ignore")
 def conv2d_backward(
-    dy: Any,
-    x: Any,
-    w: Any,
+    dy: Operand,
+    x: ArrayLike[ArrayT],
+    w: Operand,
     *,
     stride: int | Pair = 1,
     padding: Padding = 0,
     dilation: int | Pair = 1,
     groups: int = 1,
-    layout: str = "NCHW",
-) -> tuple[Any, Any, Any]:
+    layout: ImageLayout = "NCHW",
+) -> tuple[ArrayT, ArrayT, ArrayT]:
     """The gradients `(dx, dw, db)` of `conv2d`, given that of its result.
 
     `dx` has the dtype of `x`, and the other two that of `w`.
+
+    Options and errors are those of `conv2d`, and `dy` must have the shape of its result.
+
+    >>> x, w = np.ones((1, 2, 2, 3), np.float32), np.ones((1, 2, 2, 2), np.float32)
+    >>> dx, dw, db = nq.nn.conv2d_backward(np.ones((1, 1, 1, 2), np.float32), x, w)
+    >>> dx[0, 0, 0], db
+    (array([1., 2., 1.], dtype=float32), array([2.], dtype=float32))
     """
     layer = _Convolution(x, w, stride, padding, dilation, groups, layout)
     dy = _operands.host_array("dy", dy, COMPUTE_DTYPE)[1]

@@ -69,12 +69,12 @@ class Panels:
         lanes = self.data.view(f"i{self.tile.depth * self.data.itemsize}")
         return lanes.reshape(self.shape[0] * self.per_group, self.steps, self.tile.columns)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another machine may need another packing."""
+    def unpacked(self) -> np.ndarray:
+        """The matrices that these were made from."""
         groups, columns, length = self.shape
         padded = np.ascontiguousarray(self._lanes().transpose(0, 2, 1)).view(self.data.dtype)
         padded = padded.reshape(groups, self.per_group * self.tile.columns, padded.shape[-1])
-        return Panels, (padded[:, :columns, :length].astype(self.dtype), self.depthwise)
+        return padded[:, :columns, :length].astype(self.dtype)
 
     def multiply(
         self,

@@ -1,12 +1,15 @@
 """The layers with weights."""
 
+from __future__ import annotations
+
 import functools
 import math
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from nbquant._base.eager import eager
+from nbquant._base.typing import ImageLayout, Operand, Requantization
 from nbquant._values.qparams import QParams, Quantized
 from nbquant.nn import _images, _operands
 from nbquant.nn._operands import Activation, Weight
@@ -15,6 +18,12 @@ from nbquant.nn._window import POINT, Padding, Pair, Sliding, checked_filters
 
 
 class _Layer:
+    _product: Product
+
+    @overload
+    def __call__(self, x: Quantized, out_qparams: QParams, relu: bool = False) -> Quantized: ...
+    @overload
+    def __call__(self, x: Quantized, out_qparams: None = None, relu: bool = False) -> Any: ...
     @eager
     def __call__(self, x: Quantized, out_qparams: QParams | None = None, relu: bool = False) -> Any:
         """The result as a `Quantized` with `out_qparams`, or without them as float32."""
@@ -31,6 +40,16 @@ class _Layer:
     def _apply(self, x: Activation, goal: Goal) -> np.ndarray:
         raise NotImplementedError
 
+    def __getstate__(self) -> dict[str, Any]:
+        """It names no private class, and leaves the packing to the machine that loads it."""
+        return vars(self) | {"_product": self._product.arguments()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # Version 0.1.0 pickled the product itself.
+        if not isinstance(self._product, Product):
+            self._product = Product.from_arguments(**state["_product"])
+
 
 class QLinear(_Layer):
     """`x @ weight.T + bias` on codes of up to 8 bits, along the last axis of `x`.
@@ -39,11 +58,24 @@ class QLinear(_Layer):
     and packed here. `bias` is float, or integers in steps of `x_scale * weight_scale`.
     `requantization` is `"onnxruntime"`, `"fbgemm"`, `"fixed_point_single"` or
     `"fixed_point_double"`.
+
+    `layer(x, out_qparams=None, relu=False)` takes a `Quantized` with one scale, and returns one
+    with `out_qparams`, or else float32. Raises `ValueError` for shapes that do not fit, arrays on a
+    GPU, or sums that could overflow int32.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> layer = nq.nn.QLinear(nq.Quantized(np.int8([[2, 4]]), qp), bias=[1.0])
+    >>> layer(nq.Quantized(np.int8([[2, 2]]), qp))
+    array([[4.]], dtype=float32)
     """
 
     @eager
     def __init__(
-        self, weight: Quantized, bias: Any = None, *, requantization: str = "onnxruntime"
+        self,
+        weight: Quantized,
+        bias: Operand | None = None,
+        *,
+        requantization: Requantization = "onnxruntime",
     ) -> None:
         matrix = _operands.weight("weight", weight)
         shape = matrix.codes.shape
@@ -71,20 +103,28 @@ class QConv2d(_Layer):
     `weight` is `(out_channels, in_channels / groups, height, width)` in either `layout`. For it,
     `bias` and `requantization`, see `QLinear`. `stride` and `dilation` are an integer or a pair;
     `padding` may also be `((top, bottom), (left, right))`, `"same"` or `"valid"`.
+
+    `layout` is `"NCHW"` or `"NHWC"`, for input and result. Calls and errors are those of `QLinear`.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> x = nq.Quantized(np.int8([[[[1, 2], [3, 6]]]]), qp)
+    >>> layer = nq.nn.QConv2d(nq.Quantized(np.ones((2, 1, 2, 2), np.int8), qp))
+    >>> layer(x).ravel()
+    array([3., 3.], dtype=float32)
     """
 
     @eager
     def __init__(
         self,
         weight: Quantized,
-        bias: Any = None,
+        bias: Operand | None = None,
         *,
         stride: int | Pair = 1,
         padding: Padding = 0,
         dilation: int | Pair = 1,
         groups: int = 1,
-        layout: str = "NCHW",
-        requantization: str = "onnxruntime",
+        layout: ImageLayout = "NCHW",
+        requantization: Requantization = "onnxruntime",
     ) -> None:
         filters = _operands.weight("weight", weight)
         self._groups = groups = checked_filters("weight", filters.codes.shape, groups)
@@ -105,6 +145,12 @@ class QConv2d(_Layer):
         _images.slide(run, images, y, window)
         return _images.in_layout(y, self._layout)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_sliding": tuple(self._sliding)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_sliding": Sliding(*state["_sliding"])})
+
     def __repr__(self) -> str:
         kernel, stride, dilation, padding = self._sliding
         return (
@@ -114,6 +160,24 @@ class QConv2d(_Layer):
         )
 
 
+@overload
+def qmatmul(
+    a: Quantized,
+    b: Quantized,
+    out_qparams: QParams,
+    relu: bool = False,
+    *,
+    requantization: Requantization = "onnxruntime",
+) -> Quantized: ...
+@overload
+def qmatmul(
+    a: Quantized,
+    b: Quantized,
+    out_qparams: None = None,
+    relu: bool = False,
+    *,
+    requantization: Requantization = "onnxruntime",
+) -> Any: ...
 @eager
 def qmatmul(
     a: Quantized,
@@ -121,12 +185,19 @@ def qmatmul(
     out_qparams: QParams | None = None,
     relu: bool = False,
     *,
-    requantization: str = "onnxruntime",
+    requantization: Requantization = "onnxruntime",
 ) -> Any:
     """`a @ b`, with NumPy's rules for shapes and the results of `QLinear`.
 
     `b` is quantized per tensor or per column (`axis=-1`). It is packed on every call, so a `b` that
     does not change is faster as a `QLinear`.
+
+    Raises what `QLinear` raises.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> a = nq.Quantized(np.int8([2, 4]), qp)
+    >>> nq.nn.qmatmul(a, a)
+    array(5., dtype=float32)
     """
     left, right = _operands.activation("a", a), _operands.weight("b", b, channel_axis=-1)
     result = matmul(left, right, Goal.checked(out_qparams, relu), requantization)

@@ -9,6 +9,7 @@ from nbquant._arithmetic.step import as_operand, from_operand
 from nbquant._base import checks
 from nbquant._base.dtypes import FLOAT32, INT32, UINT8
 from nbquant._base.eager import eager
+from nbquant._base.typing import ImageLayout
 from nbquant._lanes import Buffer, Lanes, Static, constant, maximum, static, traced
 from nbquant._values.qparams import QParams, Quantized
 from nbquant.cpu._compiler import bind, helper
@@ -28,12 +29,19 @@ def qmax_pool2d(
     stride: int | Pair | None = None,
     padding: Padding = 0,
     dilation: int | Pair = 1,
-    layout: str = "NCHW",
+    layout: ImageLayout = "NCHW",
 ) -> Quantized:
     """The largest code in each window, with the qparams of `x`. Padding never wins.
 
     Without `kernel_size` the window is the whole image. `stride` defaults to the window's size.
     Every window must hold a pixel of the image.
+
+    The options are those of `QConv2d`. Raises `ValueError` if the window does not fit.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> x = nq.Quantized(np.int8([[[[1, 2], [3, 6]]]]), qp)
+    >>> nq.nn.qmax_pool2d(x, 2).codes
+    array([[[[6]]]], dtype=int8)
     """
     source = _operands.activation("x", x)
     images, window = _windowed(source, kernel_size, stride, padding, dilation, layout)
@@ -52,13 +60,20 @@ def qavg_pool2d(
     padding: Padding = 0,
     count_include_pad: bool = True,
     out_qparams: QParams | None = None,
-    layout: str = "NCHW",
+    layout: ImageLayout = "NCHW",
 ) -> Quantized:
     """The mean of each window, rounded to the nearest code of `out_qparams`, or of those of `x`.
 
     Without `kernel_size` the window is the whole image. `stride` defaults to the window's size.
     Padding counts as the value 0, unless `count_include_pad` is False: then every window must hold
     a pixel of the image.
+
+    The options are those of `QConv2d`. Raises `ValueError` if the window does not fit.
+
+    >>> qp = nq.QParams("int8", scale=0.5)
+    >>> x = nq.Quantized(np.int8([[[[1, 2], [3, 6]]]]), qp)
+    >>> nq.nn.qavg_pool2d(x, 2).codes
+    array([[[[3]]]], dtype=int8)
     """
     source = _operands.activation("x", x)
     own, out = source.affine, _operands.output_affine(out_qparams) or source.affine

@@ -73,8 +73,27 @@ class Product:
         self._latest: tuple[Any, Any] = (None, None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A stage suits only the machine that made it."""
+        """For the pickles of version 0.1.0. A stage suits only the machine that made it."""
         vars(self).update(state, _latest=(None, None))
+
+    def arguments(self) -> dict[str, Any]:
+        """Plain values, from which `from_arguments` makes a product with the same results."""
+        codes, channels = self._panels.unpacked(), self._bias.size
+        zero = np.zeros(channels, INT64) if self._zero is None else self._zero[:channels]
+        return {
+            "codes": codes,
+            "scale": self._scale,
+            "zero": zero.astype(INT64),
+            "bias": self._bias,
+            "requantization": self._requantization,
+            "depthwise": self._panels.depthwise,
+        }
+
+    @classmethod
+    def from_arguments(
+        cls, codes: np.ndarray, scale: np.ndarray, zero: np.ndarray, **options: Any
+    ) -> "Product":
+        return cls(_operands.Weight(codes, scale, zero), **options)
 
     def _lift(self, x: Affine) -> int:
         """What the kernel adds to each code of `x`, by flipping its top bit."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from nbquant._base import checks
 from nbquant.cpu._compiler import helper
 
 Pair: TypeAlias = tuple[int, int]
-Padding: TypeAlias = int | str | tuple[int | Pair, int | Pair]
+Padding: TypeAlias = int | Literal["same", "valid"] | tuple[int | Pair, int | Pair]
 #: Selects from images whose axes are N, C, H and W.
 Region: TypeAlias = tuple[slice, slice, slice, slice]
 

@@ -22,6 +22,14 @@ def fake_quantize(x: Tensor, qp: QParams, *, seed: int | None = None) -> Tensor:
     """`nbquant.fake_quantize`, whose gradient passes wherever the clamp changed nothing.
 
     Without a `seed`, stochastic rounding draws one from torch's CPU generator.
+
+    Returns a tensor of the dtype of `x`. Raises `TypeError` unless `x` is a tensor of floats.
+
+    >>> import torch
+    >>> x = torch.tensor([1.2, 100.0], requires_grad=True)
+    >>> nq.torch.fake_quantize(x, nq.QParams("int8", scale=0.5)).sum().backward()
+    >>> x.grad
+    tensor([1., 0.])
     """
     check_input(x)
     operands = operands_of(qp, x)

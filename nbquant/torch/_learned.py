@@ -36,6 +36,15 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
     pass unchanged. The parameters stay float32, and are applied as the nearest values that the
     scheme allows, which `qparams` returns. Their gradients are multiplied by `grad_factor`: by
     default `1 / sqrt(values per scale * largest code)`.
+
+    Raises `TypeError` unless `scheme` is a `Scheme`, and `ValueError` unless the factor is finite.
+
+    >>> import torch
+    >>> module = nq.torch.LearnableFakeQuantize(nq.Scheme("int8"))
+    >>> module(torch.tensor([0.0, 1.2, 127.5])).tolist()
+    [0.0, 1.0, 127.5]
+    >>> [name for name, _ in module.named_parameters()]
+    ['scale', 'zero_point']
     """
 
     tensor_scale: Tensor | None

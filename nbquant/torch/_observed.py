@@ -21,6 +21,13 @@ class FakeQuantize(nn.Module):
     The input passes unchanged for the first `quant_delay` calls in training mode. In eval mode
     nothing is observed or counted, nor in a backward pass, where activation checkpointing repeats
     the latest call. The module keeps `observer` itself, not a copy.
+
+    Raises `TypeError` unless `observer` is an `Observer`, and `ValueError` for a negative delay.
+
+    >>> import torch
+    >>> module = nq.torch.FakeQuantize(nq.MinMaxObserver(nq.Scheme("int8")))
+    >>> module(torch.tensor([0.0, 1.2, 127.5])).tolist()
+    [0.0, 1.0, 127.5]
     """
 
     #: What `state_dict` holds besides the observer's state.
