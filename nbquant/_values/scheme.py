@@ -62,7 +62,8 @@ class Scheme:
       error: the number of ranges between the whole and half of it, or True for 20.
 
     `format` is a format, its name or its dtype. Schemes are immutable, and equal if their options
-    are. Raises `ValueError` for an unknown option, or options that do not go together.
+    are. Raises `ValueError` for an unknown choice or for options that do not go together, but
+    `TypeError` unless `scale_format` is float32, float16, bfloat16 or a float8 dtype, or its name.
 
     >>> nq.Scheme("int4", "symmetric", block=32)
     Scheme(int4, 'symmetric', block=32)

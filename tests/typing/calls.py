@@ -5,7 +5,7 @@ A wrong call ignores the error that it should cause, and mypy reports an ignore 
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, assert_type
+from typing import Any, ClassVar, assert_type
 
 import ml_dtypes
 import numpy as np
@@ -60,6 +60,19 @@ class GpuArray:
 
 def gpu_arrays(x: GpuArray, qp: nq.QParams) -> None:
     assert_type(nq.quantize(x, qp), GpuArray)
+
+
+class Frame:
+    """What the containers of pandas and xarray offer."""
+
+    __hash__: ClassVar[None]  # type: ignore[assignment]
+
+    def __array__(self) -> np.ndarray:
+        return np.ones(1)
+
+
+def containers(x: Frame, qp: nq.QParams) -> None:
+    assert_type(nq.quantize(x, qp), np.ndarray)
 
 
 def values(x: np.ndarray, q: nq.Quantized, format: nq.Format, observer: nq.Observer) -> None:
