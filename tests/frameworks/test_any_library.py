@@ -174,6 +174,7 @@ def test_every_public_function_is_in_the_table():
         "Codebook",
         "Float",
         "Int",
+        "Observer",
         "Quantized",
         "Scheme",
         "load",
