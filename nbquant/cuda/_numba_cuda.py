@@ -31,8 +31,8 @@ def oldest_architecture() -> tuple[int, int]:
 def load_arrays() -> None:
     """numba-cuda names `np.row_stack` while it loads, which NumPy 2.5 has dropped."""
     if not hasattr(np, "row_stack"):
-        np.vstack = np.vstack
+        np.row_stack = np.vstack  # noqa: NPY201
         try:
             importlib.import_module("numba.cuda.np.arrayobj")
         finally:
-            del np.vstack
+            del np.row_stack  # noqa: NPY201
