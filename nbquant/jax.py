@@ -9,23 +9,42 @@ import numpy as np
 
 from nbquant._arithmetic.rounding import checked_seed
 from nbquant._base import checks
-from nbquant._base.blocks import Granularity, Shape, grid_of
+from nbquant._base.blocks import Shape, grid_of
 from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE
 from nbquant._base.float_mode import with_subnormals
+from nbquant._base.typing import Operand
 from nbquant._interop.arrays import lazy_version, take
 from nbquant._ops import apply
 from nbquant._values.qparams import QParams, qparams_from, scaling_of
-from nbquant._values.scaling import Scales
 from nbquant.cpu._device import HOST
 
 __all__ = ["fake_quantize"]
 
 
-def fake_quantize(x: Any, qp: QParams, *, seed: Any = None) -> jax.Array:
+def fake_quantize(
+    x: Operand, qp: QParams, *, seed: int | np.integer | np.ndarray | jax.Array | None = None
+) -> jax.Array:
     """`nbquant.fake_quantize`, whose derivative is 1 wherever the clamp changed nothing, else 0.
 
-    Stochastic rounding needs a `seed`: an integer, or a key from `jax.random.key` or `PRNGKey`,
-    traced or not. Under `jit` or `vmap` the kernel runs in a host callback.
+    Under `jit` or `vmap` the kernel runs in a host callback.
+
+    Args:
+        x: Floats, traced or not.
+        qp: Constants, which get no gradient. Under `vmap` they describe one item of the batch.
+        seed: Needed for stochastic rounding: an integer, or a key from `jax.random.key` or
+            `PRNGKey`, traced or not.
+
+    Returns:
+        A JAX array with the shape and dtype of `x`.
+
+    Raises:
+        TypeError: `x` does not hold floats, `qp` is no `QParams`, or `seed` is no integer or key.
+        ValueError: The scales do not fit `x`, or stochastic rounding has no seed.
+
+    >>> import jax
+    >>> qp = nq.QParams("int4", 0.5)
+    >>> jax.grad(lambda x: nq.jax.fake_quantize(x, qp).sum())(np.float32([0.3, 9])).tolist()
+    [1.0, 0.0]
     """
     for leaf in jax.tree.leaves(x):
         # JAX would read any tensor's memory, and drop the masks of arrays in a list.
@@ -106,19 +125,10 @@ def _call(qp: QParams, with_mask: bool, x: jax.Array, words: Any) -> Any:
 def _on_host(qp: QParams, with_mask: bool, shape: Shape, x: Any, words: Any) -> Any:
     x = np.asarray(x)
     if x.ndim > len(shape):
-        qp = _batched(qp, shape, x.ndim - len(shape))
+        # A new axis of tiles has one block, so it fits a batch of any size.
+        tiles = scaling_of(qp).moved(HOST).as_tiles(shape)
+        qp = qparams_from(tiles.sliced((None,) * (x.ndim - len(shape))))
     return apply.fake_quantize(x, qp, return_mask=with_mask, seed=_number(words))
-
-
-def _batched(qp: QParams, shape: Shape, batch_axes: int) -> QParams:
-    """The same qparams for a batch of arrays of `shape`: tiles that span the leading axes."""
-    scaling = scaling_of(qp)
-    tiles = Granularity(block=(None,) * batch_axes + scaling.granularity.lengths(shape))
-    scale_shape = (1,) * batch_axes + grid_of(shape, scaling.granularity).block_shape
-    block, zero, tensor = scaling.on(HOST)
-    zero = None if zero is None else zero.reshape(scale_shape)
-    scales = Scales(block.reshape(scale_shape), zero, tensor)
-    return qparams_from(scaling.with_scales(HOST, scales, tiles))
 
 
 def _number(words: Any) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import reprlib
 from typing import Any, NamedTuple, TypeAlias
 
 from nbquant._base import checks
@@ -12,6 +13,13 @@ Shape: TypeAlias = tuple[int, ...]
 Block: TypeAlias = int | tuple[int | None, ...] | None
 #: An array's axes from the slowest in memory to the fastest. None is C order.
 Order: TypeAlias = tuple[int, ...] | None
+
+
+def checked_shape(shape: Any) -> Shape:
+    # NumPy allows 64 axes.
+    if not isinstance(shape, tuple | list) or len(shape) > 64:
+        raise TypeError(f"shape must be a tuple of up to 64 integers, not {reprlib.repr(shape)}")
+    return tuple(checks.integer("each length in shape", n, 0) for n in shape)
 
 
 class Granularity(NamedTuple):

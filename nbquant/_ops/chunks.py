@@ -3,13 +3,13 @@
 import functools
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbquant._base.blocks import Shape, grid_of
 from nbquant._interop.arrays import lazy_version
 from nbquant._values.qparams import QParams, qparams_from, scaling_of
-from nbquant._values.scaling import Chunk, Scales
+from nbquant._values.scaling import Chunk
 from nbquant.cpu._device import HOST
 
 
@@ -39,12 +39,9 @@ def _on_chunk(
     whole: Shape,
     chunk: Any,
     qp: QParams,
-    corner: Shape,
-    blocks: tuple[Any, ...],
+    place: Sequence[tuple[int, int]],
 ) -> Any:
-    scaling = scaling_of(qp)
-    block, zero, tensor = scaling.on(HOST)
-    scales = Scales(block[blocks], zero if zero is None else zero[blocks], tensor)
-    origin = sum(start * math.prod(whole[i + 1 :]) for i, start in enumerate(corner))
-    part = scaling.with_scales(HOST, scales, chunk=Chunk(whole, origin))
+    part = scaling_of(qp).moved(HOST).sliced(tuple(slice(*ends) for ends in place), whole)
+    origin = sum(start * math.prod(whole[i + 1 :]) for i, (start, _) in enumerate(place))
+    part = part.moved(HOST, Chunk(whole, origin))
     return function(chunk, qparams_from(part), **options)

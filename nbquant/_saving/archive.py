@@ -18,7 +18,8 @@ from safetensors.numpy import save_file
 from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, UINT8
 from nbquant._base.limits import LARGEST_HEADER, JsonLimits, open_regular
 
-VERSION = 1
+#: The newest format version. A file has the oldest that can hold its values.
+VERSION = 2
 
 #: For the header and for the manifest within it. The densest header that `save` can write, which
 #: is one of arrays with 64 axes, has 27 million values.
@@ -36,6 +37,11 @@ class Writer:
 
     def __init__(self) -> None:
         self._tensors: dict[str, np.ndarray] = {}
+        self._version = 1
+
+    def require(self, version: int) -> None:
+        """Makes the readers of earlier format versions refuse the file."""
+        self._version = max(self._version, version)
 
     def add(self, key: str, array: np.ndarray) -> dict[str, Any]:
         """Returns what `Reader.array` needs to read `array` back."""
@@ -54,7 +60,7 @@ class Writer:
         text = json.dumps(manifest)
         _LIMITS.check("the manifest of these values", text.encode())
         metadata = {
-            "nbquant_version": str(VERSION),
+            "nbquant_version": str(self._version),
             "nbquant_manifest": text,
             "nbquant_crc32": str(zlib.crc32(text.encode())),
         }

@@ -3,24 +3,30 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from nbquant._base import checks
 from nbquant._base.blocks import Shape, grid_of
-from nbquant._base.dtypes import INTEGERS, UINT8, unsigned
+from nbquant._base.dtypes import UINT8
 from nbquant._base.eager import eager
-from nbquant._base.formats import Float
 from nbquant._base.printable import one_line_errors
+from nbquant._base.typing import Operand
 from nbquant._interop.arrays import take, take_typed
 from nbquant._observers.histogram import HistogramObserver
 from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver, Observer, options_of
+from nbquant._ops.quantized import Packed, Quantized, code_dtypes
 from nbquant._saving.archive import Reader, Writer, reading
 from nbquant._values.descriptions import format_fields, format_from
-from nbquant._values.qparams import QParams, Quantized, scaling_of
+from nbquant._values.qparams import QParams, scaling_of
 from nbquant._values.scheme import Scheme
 
+_Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+_Value: TypeAlias = QParams | Quantized[Any] | Packed[Any] | Scheme | Observer | Operand
+
+#: The format version that introduced `Packed`.
+_PACKED_VERSION = 2
 _OBSERVERS: dict[str, type[Observer]] = {
     kind.__name__: kind for kind in (MinMaxObserver, MovingAverageObserver, HistogramObserver)
 }
@@ -28,10 +34,25 @@ _OBSERVERS: dict[str, type[Observer]] = {
 
 @eager
 @one_line_errors()
-def save(path: str | os.PathLike[str], values: Mapping[str, Any]) -> None:
-    """Writes named `QParams`, `Quantized`, observers, schemes and arrays to a safetensors file.
+def save(path: _Path, values: Mapping[str, _Value]) -> None:
+    """Writes named values to a safetensors file, which `load` reads.
 
     The file is replaced in one step, so a failure leaves the old one as it was.
+
+    Args:
+        path: A regular file, or a new name in a folder that exists.
+        values: `QParams`, `Quantized`, `Packed`, schemes, built-in observers and arrays of any
+            library or device. A `Quantized` takes a byte or more for each code: `pack` it first.
+
+    Raises:
+        TypeError: A name is not a string, or a value would not come back as it is.
+        ValueError: Codes do not fit their qparams, or `path` is a folder, pipe or device.
+        OSError: The file cannot be written.
+
+    >>> import tempfile
+    >>> w = nq.quantize_dynamic(np.ones((8, 64), np.float32), nq.NF4)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     nq.save(f"{folder}/layer.safetensors", {"weight": w.pack(), "bias": np.zeros(8)})
     """
     path = _checked_path(path)
     checks.instance("values", values, Mapping)  # type: ignore[type-abstract]
@@ -44,11 +65,22 @@ def save(path: str | os.PathLike[str], values: Mapping[str, Any]) -> None:
 
 
 @one_line_errors()
-def load(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Reads what `save` wrote, with every array as a NumPy array. No code in the file is run.
+def load(path: _Path) -> dict[str, Any]:
+    """Reads what `save` wrote, in this release or an earlier one. No code in the file is run.
 
-    A file that is damaged, in a newer format or beyond the limits of size and nesting raises
-    `ValueError`.
+    Returns:
+        The values by name, with every array as a NumPy array.
+
+    Raises:
+        ValueError: The file is damaged, in a newer format, beyond the limits of size and nesting,
+            or was not written by `save`.
+        OSError: It cannot be opened.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     nq.save(f"{folder}/qp.safetensors", {"input": nq.QParams("uint8", 0.5, 128)})
+    ...     nq.load(f"{folder}/qp.safetensors")
+    {'input': QParams(uint8, scale=0.5, zero_point=128)}
     """
     with reading(_checked_path(path)) as reader:
         return {name: _rebuild(reader, entry) for name, entry in reader.manifest().items()}
@@ -70,6 +102,10 @@ def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
         qparams = checks.instance(f"the qparams of {name!r}", value.qparams, QParams)
         _check_codes(f"the codes of {name!r}", value.codes, qparams)
         return {"type": "Quantized", "parts": parts(codes=value.codes, qparams=qparams)}
+    if isinstance(value, Packed):
+        writer.require(_PACKED_VERSION)
+        arrays = parts(data=value.data, qparams=value.qparams)
+        return {"type": "Packed", "options": {"shape": value.shape}, "parts": arrays}
     if isinstance(value, QParams):
         (format, stored_scale, zero_point), options = scaling_of(value).arguments()
         arrays = parts(
@@ -96,7 +132,8 @@ def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
     device, array = take(repr(name), value)
     if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
         raise TypeError(
-            f"{name!r} must be a QParams, Quantized, Scheme, built-in observer or array, not {kind}"
+            f"{name!r} must be a QParams, Quantized, Packed, Scheme, built-in observer or array, "
+            f"not {kind}"
         )
     return {"type": "array", **writer.add(name, device.download(array))}
 
@@ -104,8 +141,7 @@ def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
 def _check_codes(name: str, codes: Any, qparams: QParams) -> None:
     """The codes must have a type and shape that `dequantize` takes, if need be after `unpack`."""
     format = qparams.format
-    dtypes = (format.dtype, unsigned(format.dtype)) if isinstance(format, Float) else INTEGERS
-    array = take_typed(name, codes, dtypes)[1]
+    array = take_typed(name, codes, code_dtypes(format))[1]
     shape = tuple(array.shape)
     misfit = _misfit(shape, qparams)
     if misfit and shape and array.dtype == UINT8:
@@ -141,6 +177,8 @@ def _rebuild(reader: Reader, entry: dict[str, Any]) -> Any:
         return reader.array(entry)
     if kind == "Quantized":
         return Quantized(**parts)
+    if kind == "Packed":
+        return Packed(**parts, **options)
     if kind == "QParams":
         return QParams.from_stored(format_from(**entry["format"]), **parts, **options)
     if kind == "Scheme":

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypedDict, Unpack, cast
 
 import numpy as np
 
 from nbquant._arithmetic.scales import zero_point_dtype
 from nbquant._backend.device import Array, Device
 from nbquant._base import checks
-from nbquant._base.blocks import Block, Granularity
+from nbquant._base.blocks import Block, Granularity, checked_shape
 from nbquant._base.dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, UINT8
 from nbquant._base.eager import eager
 from nbquant._base.float_mode import with_subnormals
 from nbquant._base.formats import BY_DTYPE, Format, FormatLike, as_format
+from nbquant._base.typing import Arithmetic, Operand, Rounding
 from nbquant._interop.arrays import export_copy, take
 from nbquant._values import scale_checks
+from nbquant._values.indexing import Index
 from nbquant._values.rule import Rule, checked_rule
 from nbquant._values.scaling import Scales, Scaling
 from nbquant.cpu._device import HOST
@@ -29,13 +32,46 @@ SCALE_FORMATS: tuple[np.dtype, ...] = (
 )
 
 
+class _Changes(TypedDict, total=False):
+    format: FormatLike
+    scale: Operand
+    stored_scale: Operand
+    tensor_scale: Operand | None
+    zero_point: Operand
+    axis: int | None
+    block: Block
+    rounding: Rounding
+    arithmetic: Arithmetic
+    saturate: bool
+
+
 class QParams:
     """A format, scales and zero points, and how to round. Immutable, and validated once.
 
-    `axis` alone gives each channel a scale. `block=n` gives one to each group of `n` along `axis`
-    (the last by default), and `block=(m, n, ...)` one to each tile, where None is a whole axis.
-    A zero point is one number or has the shape of the scale. With `saturate=False`, a value beyond
-    a float format becomes infinite, or NaN if the format has no infinity.
+    `qp[index]` and `qp.T` are the qparams of `x[index]` and `x.T`.
+
+    Args:
+        format: An `Int`, `Float` or `Codebook`, or a name or dtype such as `"int8"`.
+        scale: Positive and finite as float32, with a value for each block. Its library and device
+            are those of every array that the qparams return.
+        zero_point: One number, or an array in the shape of the scale.
+        axis: Alone, it gives each channel along this axis a scale.
+        block: `n` gives a scale to each group of `n` along `axis` (the last by default), and
+            `(m, n, ...)` one to each tile, where None is a whole axis. Last blocks may be short.
+        rounding: `"nearest_even"`, `"nearest_away"`, `"nearest_up"`, `"toward_zero"`, `"floor"`,
+            `"ceil"` or `"stochastic"`.
+        arithmetic: How the scale is applied: `"divide"`, `"reciprocal"`, `"reciprocal_fma"` or
+            `"reciprocal_add"`.
+        saturate: If False, a value beyond a float format becomes infinite, or NaN if the format
+            has no infinity.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: A name is unknown, or a scale or zero point is out of range or misshapen.
+
+    >>> qp = nq.QParams("int8", [0.5, 2.0], axis=0)
+    >>> nq.quantize([[1.0, 2.0], [4.0, 8.0]], qp).tolist()
+    [[2, 4], [2, 4]]
     """
 
     __slots__ = ("_scaling",)
@@ -45,19 +81,19 @@ class QParams:
     def __init__(
         self,
         format: FormatLike,
-        scale: Any,
-        zero_point: Any = 0,
+        scale: Operand,
+        zero_point: Operand = 0,
         *,
         axis: int | None = None,
         block: Block = None,
-        rounding: str = "nearest_even",
-        arithmetic: str = "divide",
+        rounding: Rounding = "nearest_even",
+        arithmetic: Arithmetic = "divide",
         saturate: bool = True,
     ) -> None:
         rule = checked_rule(as_format(format), rounding, arithmetic, saturate)
-        home, scale = scale_checks.host_numbers("scale", scale)
+        home, numbers = scale_checks.host_numbers("scale", scale)
         scaling = _validated(
-            rule, Granularity.checked(axis, block), FLOAT32, home, scale, zero_point
+            rule, Granularity.checked(axis, block), FLOAT32, home, numbers, zero_point
         )
         object.__setattr__(self, "_scaling", scaling)
 
@@ -66,27 +102,114 @@ class QParams:
     def from_stored(
         cls,
         format: FormatLike,
-        stored_scale: Any,
-        zero_point: Any = 0,
+        stored_scale: Operand,
+        zero_point: Operand = 0,
         *,
-        tensor_scale: Any = None,
+        tensor_scale: Operand | None = None,
         axis: int | None = None,
         block: Block = None,
-        rounding: str = "nearest_even",
-        arithmetic: str = "divide",
+        rounding: Rounding = "nearest_even",
+        arithmetic: Arithmetic = "divide",
         saturate: bool = True,
     ) -> QParams:
         """Builds qparams from scales as a format stores them: the inverse of `stored_scale`.
 
         The dtype of `stored_scale` is the scale format; uint8 is read as E8M0, which may be NaN.
+        `tensor_scale` is one number that multiplies every scale. The other arguments, and the
+        errors, are those of `QParams`.
+
+        >>> nq.QParams.from_stored("float4_e2m1fn", np.uint8([127, 129]), block=32).scale.tolist()
+        [1.0, 4.0]
         """
         rule = checked_rule(as_format(format), rounding, arithmetic, saturate)
-        home, scale = scale_checks.host_numbers("stored_scale", stored_scale)
-        scale = scale.view(E8M0) if scale.dtype == UINT8 else scale
-        scale_format = checks.dtype("stored_scale's dtype", scale.dtype, SCALE_FORMATS)
+        scale_format, home, scale = _stored(stored_scale)
         granularity = Granularity.checked(axis, block)
         scaling = _validated(rule, granularity, scale_format, home, scale, zero_point, tensor_scale)
         return qparams_from(scaling, cls)
+
+    @eager
+    def replace(self, **changes: Unpack[_Changes]) -> QParams:
+        """Qparams like these, but for the arguments of `QParams` or `from_stored` that are given.
+
+        `scale` is the whole scale, as float32, so it also drops the `tensor_scale`. To keep that,
+        give `stored_scale`. If new scales have another shape, a zero point that is the same
+        everywhere carries over.
+
+        Raises:
+            TypeError: A keyword is unknown, or `scale` comes with `stored_scale` or `tensor_scale`.
+            ValueError: `QParams` would refuse the result.
+
+        >>> nq.QParams("int8", 0.5).replace(format="int4", rounding="floor")
+        QParams(int4, scale=0.5, zero_point=0, rounding='floor')
+        """
+        for name in changes:
+            if name not in _Changes.__annotations__:
+                allowed = ", ".join(_Changes.__annotations__)
+                raise TypeError(f"each keyword must be one of {allowed}, not {name!r}")
+        return qparams_from(_replaced(self._scaling, dict(changes)))
+
+    @eager
+    def __getitem__(self, index: Index) -> QParams:
+        """The qparams of `x[index]`: `sliced`, for an index that needs no shape.
+
+        Qparams know neither the rank of a per-channel array nor the length of a last block. If the
+        meaning of the index depends on one, as that of `[-40:]` can, this raises `ValueError`.
+
+        >>> qp = nq.QParams("int4", [[1, 2, 3], [4, 5, 6]], block=32)
+        >>> qp[1:, 32:].scale.tolist()
+        [[5.0, 6.0]]
+        """
+        return qparams_from(self._scaling.sliced(index))
+
+    # Python would otherwise iterate with `__getitem__`, and for one scale it would never stop.
+    __iter__ = None
+
+    @eager
+    def sliced(self, index: Index, shape: Sequence[int]) -> QParams:
+        """The qparams of `x[index]`, where `x` has `shape`. The scales stay on their device.
+
+        Args:
+            index: As in NumPy: integers, slices, None and `...`. In place of the integers it may
+                have one array of integers or booleans, with one axis. Along an axis that has
+                blocks, it must be an integer or a slice. That slice must lie within a block, or
+                start where one does and have a step of 1. With one scale, any index will do.
+            shape: The shape of the array that these qparams go with.
+
+        Raises:
+            IndexError: The index is beyond the scales, or names too many axes.
+            TypeError: It is not an index.
+            ValueError: No qparams describe the result, or `shape` does not fit the scales.
+
+        >>> qp = nq.QParams("int4", [1, 2, 3], block=32)
+        >>> qp.sliced(np.s_[-40:], (72,)).scale.tolist()
+        [2.0, 3.0]
+        """
+        return qparams_from(self._scaling.sliced(index, checked_shape(shape)))
+
+    @eager
+    def transpose(self, axes: Sequence[int] | None = None) -> QParams:
+        """The qparams of NumPy's `x.transpose(axes)`, or torch's `x.permute(axes)`.
+
+        Args:
+            axes: A sequence that names every axis once. None reverses them.
+
+        Raises:
+            TypeError: `axes` is not a sequence of integers.
+            ValueError: It is not an order of the axes of an array that these qparams fit.
+
+        >>> nq.QParams("int8", [1, 2], axis=1).transpose((0, 2, 3, 1)).axis
+        3
+        """
+        return qparams_from(self._scaling.transposed(axes))
+
+    @property
+    def T(self) -> QParams:
+        """The qparams of `x.T`, whose axes are reversed.
+
+        >>> nq.QParams("int8", [[1, 2]], block=(4, 32)).T.block
+        (32, 4)
+        """
+        return self.transpose()
 
     @property
     def format(self) -> Format:
@@ -138,12 +261,12 @@ class QParams:
         return self._scaling.granularity.block
 
     @property
-    def rounding(self) -> str:
-        return self._scaling.rule.rounding
+    def rounding(self) -> Rounding:
+        return cast(Rounding, self._scaling.rule.rounding)
 
     @property
-    def arithmetic(self) -> str:
-        return self._scaling.rule.arithmetic
+    def arithmetic(self) -> Arithmetic:
+        return cast(Arithmetic, self._scaling.rule.arithmetic)
 
     @property
     def saturate(self) -> bool:
@@ -156,8 +279,13 @@ class QParams:
         view.flags.writeable = False
         return view
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild_qparams, self._scaling.arguments()
+    def __getstate__(self) -> dict[str, Any]:
+        """The arguments of `from_stored`, by name."""
+        (format, stored, zero), options = self._scaling.arguments()
+        return {"format": format, "stored_scale": stored, "zero_point": zero, **options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        object.__setattr__(self, "_scaling", scaling_of(QParams.from_stored(**state)))
 
     def _key(self) -> tuple[Any, ...]:
         (format, stored, zero), options = self._scaling.arguments()
@@ -213,6 +341,37 @@ def qparams_from(scaling: Scaling, kind: type[QParams] = QParams) -> QParams:
     return result
 
 
+def _stored(stored_scale: Any) -> tuple[np.dtype, Device, np.ndarray]:
+    """The format, the home and the values of stored scales."""
+    home, scale = scale_checks.host_numbers("stored_scale", stored_scale)
+    scale = scale.view(E8M0) if scale.dtype == UINT8 else scale
+    return checks.dtype("stored_scale's dtype", scale.dtype, SCALE_FORMATS), home, scale
+
+
+@with_subnormals()
+def _replaced(old: Scaling, changes: dict[str, Any]) -> Scaling:
+    (format, stored, zero), options = old.arguments()
+    new = {"format": format, **options, **changes}
+    rule = checked_rule(
+        as_format(new["format"]), new["rounding"], new["arithmetic"], new["saturate"]
+    )
+    scale_format, home, scale = old.scale_format, old.home, stored
+    if "scale" in changes:
+        if "stored_scale" in changes or changes.get("tensor_scale") is not None:
+            raise TypeError(
+                "scale must not be given with stored_scale or tensor_scale, its factors"
+            )
+        home, scale = scale_checks.host_numbers("scale", changes["scale"])
+        scale_format, new["tensor_scale"] = FLOAT32, None
+    elif "stored_scale" in changes:
+        scale_format, home, scale = _stored(changes["stored_scale"])
+    if scale.shape != stored.shape and np.unique(zero).size == 1:
+        zero = np.ravel(zero)[0]
+    granularity = Granularity.checked(new["axis"], new["block"])
+    zero = changes.get("zero_point", zero)
+    return _validated(rule, granularity, scale_format, home, scale, zero, new["tensor_scale"])
+
+
 @with_subnormals()
 def _validated(
     rule: Rule,
@@ -241,12 +400,5 @@ def _validated(
 
 
 def rebuild_qparams(arguments: tuple[Any, ...], options: dict[str, Any]) -> QParams:
-    """Pickles refer to this function by name."""
+    """Older pickles refer to this function by name."""
     return QParams.from_stored(*arguments, **options)
-
-
-class Quantized(NamedTuple):
-    """Codes and the qparams that give them meaning. `dequantize(*quantized)` reads them back."""
-
-    codes: Any
-    qparams: QParams

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from nbquant._arithmetic.equation import Shared
 from nbquant._arithmetic.scales import StoreScale, WholeScale
 from nbquant._backend.device import Array, Device, Job
-from nbquant._base.blocks import Granularity, Grid, Order, Shape
+from nbquant._base.blocks import TENSOR, Granularity, Grid, Order, Shape, grid_of
 from nbquant._base.dtypes import FLOAT32
+from nbquant._values import indexing
 from nbquant._values.descriptions import settings_text
 from nbquant._values.rule import Rule
 
@@ -78,6 +79,50 @@ class Scaling:
     ) -> Scaling:
         granularity = granularity or self.granularity
         return Scaling(self.rule, granularity, self.scale_format, home, scales, chunk)
+
+    def moved(self, device: Device, chunk: Chunk = _UNCUT) -> Scaling:
+        """The same scaling, with `device` as its home."""
+        return self.with_scales(device, self.on(device), chunk=chunk)
+
+    def sliced(self, index: indexing.Index, shape: Shape | None = None) -> Scaling:
+        """That of `x[index]`, where `x` has `shape`. Some indices need no shape."""
+        items = indexing.checked_items(index)
+        if shape is not None:
+            self.check_fits(grid_of(shape, self.granularity))
+        if self.granularity == TENSOR:
+            return self
+        counts = self.scales.block.shape
+        granularity, places = indexing.indexed(self.granularity, counts, items, shape)
+        return self._rearranged(granularity, lambda array: array[places])
+
+    def transposed(self, axes: Any = None) -> Scaling:
+        """That of `x.transpose(axes)`."""
+        granularity, order = indexing.transposed(self.granularity, self.scales.block.ndim, axes)
+        if order is None:
+            return self.with_scales(self.home, self.scales, granularity)
+        return self._rearranged(granularity, lambda array: array.transpose(order))
+
+    def as_tiles(self, shape: Shape) -> Scaling:
+        """The same blocks of an array of `shape`, described by a length for each axis."""
+        counts = grid_of(shape, self.granularity).block_shape
+        tiles = Granularity(block=self.granularity.lengths(shape))
+        return self._rearranged(tiles, lambda array: array.reshape(counts))
+
+    def _rearranged(self, granularity: Granularity, change: Callable[[Any], Any]) -> Scaling:
+        """Changes the arrays on the host. Kernels need them dense, so the results are copies."""
+        home, (*per_block, tensor) = self.home, self.scales
+        block, zero = (
+            a if a is None else home.upload(np.array(change(home.download(a)), order="C"))
+            for a in per_block
+        )
+        return self.with_scales(home, Scales(block, zero, tensor), granularity)
+
+    @property
+    def nbytes(self) -> int:
+        """With the scales in their own format."""
+        block, *others = self.scales
+        sizes = [a.size * a.dtype.itemsize for a in others if a is not None]
+        return int(block.size * self.scale_format.itemsize + sum(sizes))
 
     def on(self, device: Device) -> Scales:
         """The arrays on `device`, where they are copied once, for its library to read."""

@@ -12,7 +12,9 @@ import numpy as np
 
 from nbquant._base import checks
 from nbquant._base.eager import eager
-from nbquant._values.qparams import QParams, Quantized, scaling_of
+from nbquant._ops.quantized import Quantized
+from nbquant._values.qparams import QParams, qparams_from, scaling_of
+from nbquant.cpu._device import HOST
 from nbquant.nn._operands import host_array
 from nbquant.nn._transpose import transpose
 from nbquant.nn._window import Window
@@ -37,7 +39,10 @@ def to_nchw(x: Any) -> Any:
 def _converted(x: Any, old: str, new: str) -> Any:
     if isinstance(x, tuple) and len(x) == 2 and isinstance(x[1], QParams):
         order = [old.index(letter) for letter in new]
-        return Quantized(_converted(x[0], old, new), _reordered(x[1], order))
+        codes, qparams = _converted(x[0], old, new), x[1]
+        if qparams.axis is not None or qparams.block is not None:
+            qparams = qparams_from(scaling_of(qparams).moved(HOST).transposed(order))
+        return Quantized(codes, qparams)
     if isinstance(x, Quantized):
         checks.instance("x.qparams", x.qparams, QParams)
     device, array = host_array("x", x)
@@ -47,21 +52,6 @@ def _converted(x: Any, old: str, new: str) -> Any:
     result = empty(images.shape, images.dtype, interleaved=new == "NHWC")
     copy(result, images)
     return device.export(in_layout(result, new))
-
-
-def _reordered(qparams: QParams, order: list[int]) -> QParams:
-    """The qparams of `codes.transpose(order)`."""
-    if qparams.axis is None and qparams.block is None:
-        return qparams
-    scaling_of(qparams).granularity.lengths((1,) * len(order))
-    (format, scale, zero), options = scaling_of(qparams).arguments()
-    if isinstance(qparams.block, tuple):
-        options["block"] = tuple(qparams.block[axis] for axis in order)
-    else:
-        options["axis"] = order.index((-1 if qparams.axis is None else qparams.axis) % len(order))
-    if qparams.block is not None:
-        scale, zero = (np.broadcast_to(a, scale.shape).transpose(order) for a in (scale, zero))
-    return QParams.from_stored(format, scale, zero, **options)
 
 
 def checked_layout(layout: Any) -> str:
