@@ -125,9 +125,7 @@ def _call(qp: QParams, with_mask: bool, x: jax.Array, words: Any) -> Any:
 def _on_host(qp: QParams, with_mask: bool, shape: Shape, x: Any, words: Any) -> Any:
     x = np.asarray(x)
     if x.ndim > len(shape):
-        # A new axis of tiles has one block, so it fits a batch of any size.
-        tiles = scaling_of(qp).moved(HOST).as_tiles(shape)
-        qp = qparams_from(tiles.sliced((None,) * (x.ndim - len(shape))))
+        qp = qparams_from(scaling_of(qp).moved(HOST).batched(shape, x.ndim - len(shape)))
     return apply.fake_quantize(x, qp, return_mask=with_mask, seed=_number(words))
 
 

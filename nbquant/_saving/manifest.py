@@ -12,7 +12,6 @@ from nbquant._base.blocks import Shape, grid_of
 from nbquant._base.dtypes import UINT8
 from nbquant._base.eager import eager
 from nbquant._base.printable import one_line_errors
-from nbquant._base.typing import Operand
 from nbquant._interop.arrays import take, take_typed
 from nbquant._observers.histogram import HistogramObserver
 from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver, Observer, options_of
@@ -23,7 +22,6 @@ from nbquant._values.qparams import QParams, scaling_of
 from nbquant._values.scheme import Scheme
 
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-_Value: TypeAlias = QParams | Quantized[Any] | Packed[Any] | Scheme | Observer | Operand
 
 #: The format version that introduced `Packed`.
 _PACKED_VERSION = 2
@@ -34,7 +32,7 @@ _OBSERVERS: dict[str, type[Observer]] = {
 
 @eager
 @one_line_errors()
-def save(path: _Path, values: Mapping[str, _Value]) -> None:
+def save(path: _Path, values: Mapping[str, object]) -> None:
     """Writes named values to a safetensors file, which `load` reads.
 
     The file is replaced in one step, so a failure leaves the old one as it was.

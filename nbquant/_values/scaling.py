@@ -102,10 +102,10 @@ class Scaling:
             return self.with_scales(self.home, self.scales, granularity)
         return self._rearranged(granularity, lambda array: array.transpose(order))
 
-    def as_tiles(self, shape: Shape) -> Scaling:
-        """The same blocks of an array of `shape`, described by a length for each axis."""
-        counts = grid_of(shape, self.granularity).block_shape
-        tiles = Granularity(block=self.granularity.lengths(shape))
+    def batched(self, shape: Shape, batch_axes: int) -> Scaling:
+        """That of any batch of arrays of `shape`: tiles that span the leading axes."""
+        counts = (1,) * batch_axes + grid_of(shape, self.granularity).block_shape
+        tiles = Granularity(block=(None,) * batch_axes + self.granularity.lengths(shape))
         return self._rearranged(tiles, lambda array: array.reshape(counts))
 
     def _rearranged(self, granularity: Granularity, change: Callable[[Any], Any]) -> Scaling:
