@@ -26,13 +26,29 @@ PIECE_BYTES = 1 << 22
 
 @eager
 def to_nhwc(x: Any) -> Any:
-    """A dense copy of NCHW images with the channels last. A `Quantized` stays one."""
+    """A dense copy of NCHW images with the channels last. A `Quantized` stays one.
+
+    Raises:
+        TypeError: `x` is not an array of numbers.
+        ValueError: It does not have four axes, or is not on the CPU.
+
+    >>> nq.nn.to_nhwc(np.zeros((1, 3, 4, 5))).shape
+    (1, 4, 5, 3)
+    """
     return _converted(x, "NCHW", "NHWC")
 
 
 @eager
 def to_nchw(x: Any) -> Any:
-    """A dense copy of NHWC images with the channels first. A `Quantized` stays one."""
+    """A dense copy of NHWC images with the channels first. A `Quantized` stays one.
+
+    Raises:
+        TypeError: `x` is not an array of numbers.
+        ValueError: It does not have four axes, or is not on the CPU.
+
+    >>> nq.nn.to_nchw(np.zeros((1, 4, 5, 3))).shape
+    (1, 3, 4, 5)
+    """
     return _converted(x, "NHWC", "NCHW")
 
 
