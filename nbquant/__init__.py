@@ -54,8 +54,9 @@ from nbquant._ops.apply import (
 )
 from nbquant._ops.bytes import LAYOUTS, decode, embedding_bag, encode, pack, unpack
 from nbquant._ops.choose import choose_qparams, fake_quantize_dynamic, minmax, quantize_dynamic
+from nbquant._ops.quantized import Packed, Quantized
 from nbquant._saving.manifest import load, save
-from nbquant._values.qparams import QParams, Quantized
+from nbquant._values.qparams import QParams
 from nbquant._values.qparams import rebuild_qparams as _rebuild_qparams
 from nbquant._values.scheme import (
     MXFP4,
@@ -99,6 +100,7 @@ __all__ = [
     "MinMaxObserver",
     "MovingAverageObserver",
     "Observer",
+    "Packed",
     "QParams",
     "Quantized",
     "Scheme",

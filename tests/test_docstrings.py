@@ -15,15 +15,7 @@ import nbquant as nq
 COMPAT = [f"compat.{name}" for name in ("caffe2", "deepspeed", "onnx", "pytorch")]
 FRAMEWORKS = ["torch", "jax"]
 #: Remove a name when it gets an example.
-WITHOUT_EXAMPLE = {
-    "nbquant.QParams",
-    "nbquant.Quantized",
-    "nbquant.jax.fake_quantize",
-    "nbquant.load",
-    "nbquant.nn.to_nchw",
-    "nbquant.nn.to_nhwc",
-    "nbquant.save",
-}
+WITHOUT_EXAMPLE: set[str] = set()
 
 
 def public_definitions():

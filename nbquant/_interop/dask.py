@@ -54,13 +54,13 @@ def _rows_of_chunk(
 
 
 def map_chunks(function: Callable[..., Any], x: Any, granularity: Granularity, shared: Any) -> Any:
-    """Calls `function(chunk, shared, its first index, the index of its scales)` lazily.
+    """Calls `function(chunk, shared, its place)` lazily.
 
     The result has the chunks of `x`.
     """
     # A call on no values checks the other arguments now, rather than on a worker.
     nowhere = [{"array-location": [(0, 0)] * x.ndim}]
-    on_chunk = functools.partial(_map_chunk, function, granularity)
+    on_chunk = functools.partial(_map_chunk, function)
     sample = on_chunk(np.zeros((0,) * x.ndim, x.dtype), shared, nowhere)
     result = _cut_at_blocks(x, granularity).map_blocks(
         on_chunk,
@@ -71,15 +71,9 @@ def map_chunks(function: Callable[..., Any], x: Any, granularity: Granularity, s
 
 
 def _map_chunk(
-    function: Callable[..., Any],
-    granularity: Granularity,
-    chunk: Any,
-    shared: Any,
-    block_info: Any = None,
+    function: Callable[..., Any], chunk: Any, shared: Any, block_info: Any = None
 ) -> Any:
-    place = block_info[0]["array-location"]
-    corner = tuple(start for start, _ in place)
-    return function(chunk, shared, corner, _index(_blocks_at(granularity, place)))
+    return function(chunk, shared, block_info[0]["array-location"])
 
 
 def reduce_chunks(

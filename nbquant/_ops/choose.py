@@ -17,7 +17,8 @@ from nbquant._base.eager import eager
 from nbquant._base.typing import ArrayLike, ArrayT, Operand, Out
 from nbquant._interop.arrays import Source
 from nbquant._ops.apply import key_for, raw_bits
-from nbquant._values.qparams import QParams, Quantized, qparams_from
+from nbquant._ops.quantized import Quantized
+from nbquant._values.qparams import QParams, qparams_from
 from nbquant._values.recipe import Recipe
 from nbquant._values.rule import checked_rule
 from nbquant._values.scaling import Scales

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypedDict, Unpack, cast
+from typing import Any, NoReturn, TypedDict, Unpack
 
 import numpy as np
 
@@ -262,11 +262,11 @@ class QParams:
 
     @property
     def rounding(self) -> Rounding:
-        return cast(Rounding, self._scaling.rule.rounding)
+        return self._scaling.rule.rounding
 
     @property
     def arithmetic(self) -> Arithmetic:
-        return cast(Arithmetic, self._scaling.rule.arithmetic)
+        return self._scaling.rule.arithmetic
 
     @property
     def saturate(self) -> bool:

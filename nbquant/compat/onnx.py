@@ -35,7 +35,8 @@ from nbquant._base.typing import ArrayLike, ArrayT, Operand
 from nbquant._interop.frameworks import library_of
 from nbquant._ops.apply import dequantize, quantize
 from nbquant._ops.choose import minmax
-from nbquant._values.qparams import QParams, Quantized, qparams_from, scaling_of
+from nbquant._ops.quantized import Quantized
+from nbquant._values.qparams import QParams, qparams_from, scaling_of
 from nbquant._values.scale_checks import host_numbers
 from nbquant.cpu._device import HOST
 from nbquant.nn import QConv2d

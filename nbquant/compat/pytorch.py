@@ -18,11 +18,12 @@ from nbquant._base import checks
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
 from nbquant._base.eager import eager
 from nbquant._base.formats import FormatLike, Int, int8, int32, uint2, uint4, uint8
-from nbquant._base.typing import ArrayLike, ArrayT, Operand
+from nbquant._base.typing import Arithmetic, ArrayLike, ArrayT, Operand
 from nbquant._interop.arrays import Source
 from nbquant._lanes import Lanes, fma, isnan, static, where
 from nbquant._ops.apply import apply_step, fake_quantize_backward, quantize
-from nbquant._values.qparams import QParams, Quantized, scaling_of
+from nbquant._ops.quantized import Quantized
+from nbquant._values.qparams import QParams, scaling_of
 from nbquant._values.scale_checks import host_numbers
 
 __all__ = [
@@ -36,7 +37,7 @@ __all__ = [
 
 _FORMATS = {"quint8": uint8, "qint8": int8, "qint32": int32, "quint4x2": uint4, "quint2x4": uint2}
 _FORMATS |= {format.name: format for format in _FORMATS.values()}
-_PER_TENSOR_ARITHMETIC = {8: "reciprocal_fma", 32: "reciprocal_add"}
+_PER_TENSOR_ARITHMETIC: dict[int, Arithmetic] = {8: "reciprocal_fma", 32: "reciprocal_add"}
 
 
 @eager
@@ -210,7 +211,7 @@ def _unsigned(num_bits: Any, scale: Any, zero_point: Any) -> QParams:
 
 
 def _per_tensor(
-    format: Int, scale: Any, zero_point: Any, arithmetic: str = "reciprocal"
+    format: Int, scale: Any, zero_point: Any, arithmetic: Arithmetic = "reciprocal"
 ) -> QParams:
     home, scale = _one_number("scale", scale)
     zero = _one_number("zero_point", zero_point)[1]

@@ -10,7 +10,8 @@ from nbquant._base.dtypes import FLOAT32, INT32, INTEGERS
 from nbquant._base.eager import eager
 from nbquant._interop.arrays import Source
 from nbquant._lanes import Lanes, maximum, static
-from nbquant._values.qparams import QParams, Quantized
+from nbquant._ops.quantized import Quantized
+from nbquant._values.qparams import QParams
 from nbquant.nn import _operands
 from nbquant.nn._output import code_limits, nearest_code
 from nbquant.nn._product import Goal

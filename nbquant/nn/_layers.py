@@ -10,7 +10,8 @@ import numpy as np
 
 from nbquant._base.eager import eager
 from nbquant._base.typing import ImageLayout, Operand, Requantization
-from nbquant._values.qparams import QParams, Quantized
+from nbquant._ops.quantized import Quantized
+from nbquant._values.qparams import QParams
 from nbquant.nn import _images, _operands
 from nbquant.nn._operands import Activation, Weight
 from nbquant.nn._product import BARE_SUMS, Goal, Product

@@ -11,7 +11,8 @@ from nbquant._base.dtypes import INT64, INTEGERS, UINT8
 from nbquant._base.formats import Int
 from nbquant._interop.arrays import take, take_typed
 from nbquant._ops.apply import UNPACK_ADVICE, check_codes, largest_byte
-from nbquant._values.qparams import QParams, Quantized, scaling_of
+from nbquant._ops.quantized import Quantized
+from nbquant._values.qparams import QParams, scaling_of
 from nbquant.cpu._device import HOST
 
 

@@ -11,7 +11,8 @@ from nbquant._base.dtypes import FLOAT32, INT32, UINT8
 from nbquant._base.eager import eager
 from nbquant._base.typing import ImageLayout
 from nbquant._lanes import Buffer, Lanes, Static, constant, maximum, static, traced
-from nbquant._values.qparams import QParams, Quantized
+from nbquant._ops.quantized import Quantized
+from nbquant._values.qparams import QParams
 from nbquant.cpu._compiler import bind, helper
 from nbquant.cpu._launch import launch
 from nbquant.cpu._target import WIDTH

@@ -14,7 +14,7 @@ import numpy as np
 
 from nbquant._base import checks
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, INT8, INT16, INT32, INT64, INTEGERS, UINT8
-from nbquant._values.qparams import Quantized
+from nbquant._ops.quantized import Quantized
 from nbquant.nn import _operands
 from nbquant.nn._gemm import Panels
 from nbquant.nn._operands import Affine
