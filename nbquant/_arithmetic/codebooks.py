@@ -17,7 +17,7 @@ import numpy as np
 from nbquant._arithmetic.rounding import ROUNDINGS, Gaps, Rounded
 from nbquant._base.dtypes import INT32, UINT32
 from nbquant._base.formats import Codebook
-from nbquant._lanes import Buffer, Lanes, Table, clamp, constant, minimum, where
+from nbquant._lanes import Buffer, Lanes, Table, clamp, constant, current_emitter, minimum, where
 
 _LAST_CODE, _LOWEST, _HIGHEST, _ENTRIES = range(4)
 
@@ -82,7 +82,10 @@ class CodebookCodes:
 
     def _count_below(self, table: Table, levels: int, x: Lanes) -> Lanes:
         """How many of the searched numbers are below `x`. None is below NaN."""
-        count = constant(0, INT32)
+        count, length = constant(0, INT32), (1 << levels) - 1
+        if length <= current_emitter().most_compared:
+            searched = table.part(_ENTRIES + self._size + 2, length)
+            return sum(((x > searched[i]).to(INT32) for i in range(length)), count)
         for level in range(levels):
             candidates = table.part(_ENTRIES + self._size + 1 + (1 << level), 1 << level)
             count = where(x > candidates[count], 2 * count + 1, 2 * count)

@@ -21,6 +21,8 @@ class Emitter:
     has_divider = True
     #: Whether the compiler may unroll loops.
     unrolls = True
+    #: The most thresholds that a number is compared with one by one, not by a binary search.
+    most_compared = 0
 
     def __init__(self, builder: Any, context: Any = None) -> None:
         self.builder = builder
@@ -144,9 +146,12 @@ def current_emitter() -> Emitter:
 
 
 @contextmanager
-def emitting(builder: Any, context: Any = None) -> Iterator[None]:
+def emitting(
+    builder: Any, context: Any = None, emitter: type[Emitter] | None = None
+) -> Iterator[None]:
+    """`emitter` replaces the one that is registered for the builder's target."""
     architecture = builder.module.triple.split("-")[0]
-    _ACTIVE.append(_BY_ARCHITECTURE.get(architecture, Emitter)(builder, context))
+    _ACTIVE.append((emitter or _BY_ARCHITECTURE.get(architecture, Emitter))(builder, context))
     try:
         yield
     finally:

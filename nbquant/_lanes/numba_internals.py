@@ -4,6 +4,8 @@ numba-cuda is another package, whose internals are in `cuda/_numba_cuda.py`.
 """
 
 import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -28,12 +30,16 @@ from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.datamodel import default_manager
+from numba.core.fastmathpass import FastFloatBinOpVisitor
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
+from numba.core.typing.templates import make_intrinsic_template
+from numba.extending import NativeValue, models, register_model, unbox
 from numba.np.numpy_support import as_dtype
 
 __all__ = [
     "CFunc",
+    "Inlined",
     "NullCache",
     "alloca_once",
     "alloca_once_value",
@@ -56,6 +62,7 @@ __all__ = [
     "memset",
     "raise_in_kernel",
     "use_cache",
+    "without_fastmath",
 ]
 
 _WORD = ir.IntType(64)
@@ -104,6 +111,56 @@ def call_dispatcher(
 
 def raise_in_kernel(context: Any, builder: Any, error: type[Exception], message: str) -> None:
     context.call_conv.return_user_exc(builder, error, (message,))
+
+
+class Inlined:
+    """An object that compiled code can call, on any device. `define` is as for `intrinsic`.
+
+    Unlike an intrinsic, it can be in a tuple or be an argument. Its `repr` names its type, and its
+    pickle is part of the key in Numba's cache, so each must show everything that shapes its code.
+    """
+
+    def __init__(self, name: str, define: Callable[..., Any]) -> None:
+        self._numba_type_ = _InlinedType(make_intrinsic_template(self, define, name))
+
+
+class _InlinedType(types.Function):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.typing_key, "_numba_type_")
+
+
+register_model(_InlinedType)(models.OpaqueModel)
+
+
+@unbox(_InlinedType)
+def _unbox_inlined(kind: Any, value: Any, unboxing: Any) -> Any:
+    return NativeValue(unboxing.context.get_dummy_value())
+
+
+class _NoFlags(ir.instructions.FastMathFlags):
+    def add(self, name: str) -> None:
+        pass
+
+
+@contextmanager
+def without_fastmath(builder: Any) -> Iterator[None]:
+    """Keeps the CPU's `fastmath` pass away from what is emitted inside.
+
+    The pass adds its flags to every call that returns a float, and to any arithmetic without flags.
+    """
+
+    def instructions() -> list[Any]:
+        return [each for block in builder.function.blocks for each in block.instructions]
+
+    earlier = set(map(id, instructions()))
+    yield
+    for instruction in instructions():
+        if id(instruction) in earlier:
+            continue
+        if isinstance(instruction, ir.CallInstr):
+            instruction.fastmath = _NoFlags()
+        elif instruction.opname in FastFloatBinOpVisitor.float_binops:
+            instruction.flags = [""]
 
 
 def machine() -> Any:

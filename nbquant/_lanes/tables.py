@@ -72,14 +72,14 @@ class Table:
 
     def _load(self, index: Lanes) -> Lanes:
         entries, emitter = self._entries, current_emitter()
-        buffer = _constant_buffer(entries) if isinstance(entries, np.ndarray) else entries
+        buffer = constant_buffer(entries) if isinstance(entries, np.ndarray) else entries
         index = index.to(INT64)
         emitter.check_bounds(index.value, *(constant(n, INT64).value for n in (1, len(self))))
         # Unlike a buffer's items, entries are aligned, which spares a GPU the test.
         return Lanes(emitter.builder.load(buffer.address(index)), self.dtype)
 
 
-def _constant_buffer(entries: np.ndarray) -> Buffer:
+def constant_buffer(entries: np.ndarray) -> Buffer:
     module = current_emitter().builder.module
     name = f"table_{entries.dtype}_{hashlib.sha256(entries.tobytes()).hexdigest()[:16]}"
     if name not in module.globals:

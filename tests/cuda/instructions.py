@@ -90,6 +90,8 @@ def _permute_bytes(a, b, selector):
 _FLOAT = {
     "add": operator.add,
     "sub": operator.sub,
+    "add.rn": operator.add,
+    "sub.rn": operator.sub,
     "mul.rn": operator.mul,
     "div.rn": operator.truediv,
     "rcp.rn": np.reciprocal,
@@ -203,6 +205,9 @@ def meaning(opcode, count):
             return (lambda a, b, condition: np.where(condition, a, b)), [dtype, dtype, PRED]
         if parts[0] == "setp":
             return _COMPARISONS[".".join(parts[1:])], [dtype] * 2
+        if parts[0] == "set" and parts[-1] == "u32":
+            compare = _COMPARISONS[".".join(parts[1:-1])]
+            return (lambda a, b: -compare(a, b).astype(U32)), [dtype] * 2
         if parts[0] == "cvt":
             return _conversion(".".join(parts[1:-1]), TYPES[parts[-1]], dtype), [dtype]
         if name in _WITH_COUNTS:

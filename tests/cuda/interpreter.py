@@ -38,14 +38,14 @@ class Kernel:
         self.ptx, self.memory = ptx, memory
         header, body = re.sub(r"//.*", "", ptx).split(".entry")
         signature, body = body.split("{", 1)
-        self.params = re.findall(r"\.param \.[usb]64 (\w+)", signature)
+        self.params = re.findall(r"\.param \.[usb]64 (?:\.ptr \.align \d+ )?(\w+)", signature)
         if len(self.params) != signature.count(".param"):
             raise PtxError("every parameter must have 64 bits")
         self.tables, self.symbols = (
             [],
             dict.fromkeys(re.findall(r"\.shared .* (\w+)\[\]", header), 0),
         )
-        for name, size, items in re.findall(r"\.b8 (\w+)\[(\d+)\](?: = \{(.*)\})?", header):
+        for name, size, items in re.findall(r"\.b8 ([$\w]+)\[(\d+)\](?: = \{(.*)\})?", header):
             given = np.fromstring(items, np.uint8, sep=",")
             self.tables.append(memory.allocate(int(size)))
             self.tables[-1][:] = np.pad(given, (0, int(size) - given.size))

@@ -9,7 +9,7 @@ import functools
 import importlib
 import itertools
 
-_MODULES = ("arithmetic", "bytes", "layers")
+_MODULES = ("arithmetic", "bytes", "layers", "scalars")
 _ROWS = {}
 
 
