@@ -55,6 +55,7 @@ from nbquant._ops.apply import (
 from nbquant._ops.bytes import LAYOUTS, decode, embedding_bag, encode, pack, unpack
 from nbquant._ops.choose import choose_qparams, fake_quantize_dynamic, minmax, quantize_dynamic
 from nbquant._ops.quantized import Packed, Quantized
+from nbquant._ops.scalars import scalar_functions
 from nbquant._saving.manifest import load, save
 from nbquant._values.qparams import QParams
 from nbquant._values.qparams import rebuild_qparams as _rebuild_qparams
@@ -134,6 +135,7 @@ __all__ = [
     "quantize",
     "quantize_dynamic",
     "save",
+    "scalar_functions",
     "uint2",
     "uint4",
     "uint8",

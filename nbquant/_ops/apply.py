@@ -74,8 +74,7 @@ def dequantize(
         return map_chunks(dequantize, "q", q, qp, out, dtype=dtype)
     scaling = scaling_of(qp)
     format = scaling.rule.format
-    is_float = isinstance(format, Float)
-    source = Source("q", q, {format.dtype: 0, unsigned(format.dtype): 0} if is_float else INTEGERS)
+    source = Source("q", q, code_dtypes(format))
     dtype = source.result_dtype(dtype, out)
     largest = largest_byte(format) if _may_be_packed(source, scaling) else None
     if source.device.is_host:
@@ -91,6 +90,11 @@ def dequantize(
         dtype=dtype,
     )
     return source.deliver(y, out)
+
+
+def code_dtypes(format: Format) -> tuple[np.dtype, ...]:
+    """Those that the codes of a format may have."""
+    return (format.dtype, unsigned(format.dtype)) if isinstance(format, Float) else INTEGERS
 
 
 def _may_be_packed(source: Source, scaling: Scaling) -> bool:

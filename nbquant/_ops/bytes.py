@@ -55,7 +55,7 @@ def pack(q: ArrayLike[ArrayT], bits: int, *, out: Out[ArrayT] = None) -> ArrayT:
         if lo < lowest or hi >= lowest + (1 << bits):
             check_codes("q", source.device, codes, lowest, lowest + (1 << bits) - 1)
     data = source.result(UINT8, out, (*rows, packed_bytes(count, bits)))
-    source.device.transcode(Pack(bits), codes, data, *_as_streams(rows, count, bits))
+    source.device.transcode(Pack(bits), codes, data, *as_streams(rows, count, bits))
     return source.deliver(data, out)
 
 
@@ -80,7 +80,7 @@ def unpack(
             f"bits={bits}, not {size}"
         )
     codes = source.result(INT8 if checks.flag("signed", signed) else UINT8, out, (*rows, count))
-    source.device.transcode(Unpack(bits), source.array, codes, *_as_streams(rows, count, bits))
+    source.device.transcode(Unpack(bits), source.array, codes, *as_streams(rows, count, bits))
     return source.deliver(codes, out)
 
 
@@ -220,7 +220,7 @@ def _rows_and_width(name: str, array: Array) -> tuple[int, ...]:
     return tuple(array.shape)
 
 
-def _as_streams(rows: list[int], count: int, bits: int) -> tuple[int, int]:
+def as_streams(rows: list[int], count: int, bits: int) -> tuple[int, int]:
     """The number and length of the bit streams. Rows without padding join into one."""
     return (math.prod(rows), count) if count * bits % 8 else (1, math.prod(rows) * count)
 

@@ -65,7 +65,9 @@ def choose_qparams(x: Operand, scheme: Scheme) -> QParams:
 
 
 @eager
-def quantize_dynamic(x: Operand, scheme: Scheme, *, seed: int | None = None) -> Quantized:
+def quantize_dynamic(
+    x: ArrayLike[ArrayT], scheme: Scheme, *, seed: int | None = None
+) -> Quantized[ArrayT]:
     """`quantize` with `choose_qparams(x, scheme)`, reading `x` once if its blocks fit in cache.
 
     Returns `Quantized(codes, qparams)`. Raises what `choose_qparams` raises.

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn
 import numpy as np
 
 from nbquant._base.blocks import Shape, checked_shape, grid_of
-from nbquant._base.dtypes import INT8, INTEGERS, UINT8, unsigned
+from nbquant._base.dtypes import INT8, UINT8
 from nbquant._base.eager import eager
-from nbquant._base.formats import Codebook, Float, Format, Int
+from nbquant._base.formats import Codebook, Format, Int
 from nbquant._base.typing import ArrayLike, ArrayT, FloatDType, Out
 from nbquant._interop.arrays import Source, export_copy, take, take_typed
 from nbquant._interop.frameworks import library_of
 from nbquant._layouts.bits import Pack, Unpack, packed_bytes
-from nbquant._ops.apply import UNPACK_ADVICE, check_codes, dequantize, raw_bits
-from nbquant._ops.bytes import _as_streams
+from nbquant._ops.apply import UNPACK_ADVICE, check_codes, code_dtypes, dequantize, raw_bits
+from nbquant._ops.bytes import as_streams
 from nbquant._values.qparams import QParams, scaling_of
 
 #: The widest codes that `pack` takes.
@@ -65,7 +65,7 @@ class Quantized(NamedTuple, Generic[ArrayT]):
             advice = UNPACK_ADVICE if codes.dtype == UINT8 else ""
             check_codes(f"codes of {format}", device, codes, lowest, highest, advice)
         data = device.allocate(_data_shape(shape, format), UINT8)
-        device.transcode(Pack(format.bits), codes, data, *_as_streams(rows, count, format.bits))
+        device.transcode(Pack(format.bits), codes, data, *as_streams(rows, count, format.bits))
         return Packed(device.export(data), shape, self.qparams)
 
 
@@ -136,7 +136,7 @@ class Packed(Generic[ArrayT]):
         *rows, count = self.shape or (1,)
         codes = source.device.allocate(self.shape, format.dtype)
         bits = codes.view(INT8 if format.dtype == INT8 else UINT8).reshape((*rows, count))
-        streams = _as_streams(rows, count, format.bits)
+        streams = as_streams(rows, count, format.bits)
         source.device.transcode(Unpack(format.bits), source.array, bits, *streams)
         return Quantized(source.deliver(codes), self.qparams)
 
@@ -171,11 +171,6 @@ class Packed(Generic[ArrayT]):
 
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, qparams={self.qparams!r})"
-
-
-def code_dtypes(format: Format) -> tuple[np.dtype, ...]:
-    """Those that `dequantize` takes."""
-    return (format.dtype, unsigned(format.dtype)) if isinstance(format, Float) else INTEGERS
 
 
 def _data_dtypes(format: Format) -> tuple[np.dtype, ...]:

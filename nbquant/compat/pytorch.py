@@ -42,8 +42,8 @@ _PER_TENSOR_ARITHMETIC: dict[int, Arithmetic] = {8: "reciprocal_fma", 32: "recip
 
 @eager
 def quantize_per_tensor(
-    input: ArrayLike[Any], scale: Operand, zero_point: Operand, dtype: FormatLike
-) -> Quantized:
+    input: ArrayLike[ArrayT], scale: Operand, zero_point: Operand, dtype: FormatLike
+) -> Quantized[ArrayT]:
     """`dtype` is one of PyTorch's quantized dtypes, its name, or the format or dtype of its codes.
 
     `quint4x2` and `quint2x4` give one code per element: `nbquant.pack` packs them.
@@ -61,8 +61,8 @@ def quantize_per_tensor(
 
 @eager
 def quantize_per_channel(
-    input: ArrayLike[Any], scales: Operand, zero_points: Operand, axis: int, dtype: FormatLike
-) -> Quantized:
+    input: ArrayLike[ArrayT], scales: Operand, zero_points: Operand, axis: int, dtype: FormatLike
+) -> Quantized[ArrayT]:
     """Like `quantize_per_tensor`, with a scale and an integer or float zero point per channel.
 
     >>> from nbquant.compat import pytorch

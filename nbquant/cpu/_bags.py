@@ -18,6 +18,7 @@ from nbquant.cpu._schedule import TASK_SIZE
 from nbquant.cpu._target import CACHE_LINE, WIDTH
 
 #: How many indices ahead the rows are asked for.
+#: For narrow tables, no other distance or hint gains.
 _LOOKAHEAD = 16
 
 

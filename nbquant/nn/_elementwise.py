@@ -8,6 +8,7 @@ from nbquant._arithmetic.step import Site, Step, as_operand, from_operand
 from nbquant._backend.device import Job
 from nbquant._base.dtypes import FLOAT32, INT32, INTEGERS
 from nbquant._base.eager import eager
+from nbquant._base.typing import ArrayT
 from nbquant._interop.arrays import Source
 from nbquant._lanes import Lanes, maximum, static
 from nbquant._ops.quantized import Quantized
@@ -18,9 +19,13 @@ from nbquant.nn._product import Goal
 
 
 @overload
-def qadd(a: Quantized, b: Quantized, out_qparams: QParams, relu: bool = False) -> Quantized: ...
+def qadd(
+    a: Quantized[ArrayT], b: Quantized, out_qparams: QParams, relu: bool = False
+) -> Quantized[ArrayT]: ...
 @overload
-def qadd(a: Quantized, b: Quantized, out_qparams: None = None, relu: bool = False) -> Any: ...
+def qadd(
+    a: Quantized[ArrayT], b: Quantized, out_qparams: None = None, relu: bool = False
+) -> ArrayT: ...
 @eager
 def qadd(a: Quantized, b: Quantized, out_qparams: QParams | None = None, relu: bool = False) -> Any:
     """The float32 sum of the values of `a` and `b`, quantized with `out_qparams` if given.
@@ -89,7 +94,7 @@ def _value(code: Lanes, zero: Lanes, scale: Lanes) -> Lanes:
 
 
 @eager
-def qrelu(x: Quantized) -> Quantized:
+def qrelu(x: Quantized[ArrayT]) -> Quantized[ArrayT]:
     """Raises every code below the zero point to it. The qparams stay.
 
     >>> qp = nq.QParams("int8", scale=0.5)

@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from nbquant._base.eager import eager
-from nbquant._base.typing import ImageLayout, Operand, Requantization
+from nbquant._base.typing import ArrayT, ImageLayout, Operand, Requantization
 from nbquant._ops.quantized import Quantized
 from nbquant._values.qparams import QParams
 from nbquant.nn import _images, _operands
@@ -22,9 +22,13 @@ class _Layer:
     _product: Product
 
     @overload
-    def __call__(self, x: Quantized, out_qparams: QParams, relu: bool = False) -> Quantized: ...
+    def __call__(
+        self, x: Quantized[ArrayT], out_qparams: QParams, relu: bool = False
+    ) -> Quantized[ArrayT]: ...
     @overload
-    def __call__(self, x: Quantized, out_qparams: None = None, relu: bool = False) -> Any: ...
+    def __call__(
+        self, x: Quantized[ArrayT], out_qparams: None = None, relu: bool = False
+    ) -> ArrayT: ...
     @eager
     def __call__(self, x: Quantized, out_qparams: QParams | None = None, relu: bool = False) -> Any:
         """The result as a `Quantized` with `out_qparams`, or without them as float32."""
@@ -33,7 +37,7 @@ class _Layer:
         return _operands.exported(source.device, result, out_qparams)
 
     @eager
-    def accumulate(self, x: Quantized) -> Any:
+    def accumulate(self, x: Quantized[ArrayT]) -> ArrayT:
         """The exact int32 sums of `(x - x_zero_point) * (w - w_zero_point)`, without the bias."""
         source = _operands.activation("x", x)
         return source.device.export(self._apply(source, BARE_SUMS))
@@ -163,22 +167,22 @@ class QConv2d(_Layer):
 
 @overload
 def qmatmul(
-    a: Quantized,
+    a: Quantized[ArrayT],
     b: Quantized,
     out_qparams: QParams,
     relu: bool = False,
     *,
     requantization: Requantization = "onnxruntime",
-) -> Quantized: ...
+) -> Quantized[ArrayT]: ...
 @overload
 def qmatmul(
-    a: Quantized,
+    a: Quantized[ArrayT],
     b: Quantized,
     out_qparams: None = None,
     relu: bool = False,
     *,
     requantization: Requantization = "onnxruntime",
-) -> Any: ...
+) -> ArrayT: ...
 @eager
 def qmatmul(
     a: Quantized,

@@ -9,7 +9,7 @@ from nbquant._arithmetic.step import as_operand, from_operand
 from nbquant._base import checks
 from nbquant._base.dtypes import FLOAT32, INT32, UINT8
 from nbquant._base.eager import eager
-from nbquant._base.typing import ImageLayout
+from nbquant._base.typing import ArrayT, ImageLayout
 from nbquant._lanes import Buffer, Lanes, Static, constant, maximum, static, traced
 from nbquant._ops.quantized import Quantized
 from nbquant._values.qparams import QParams
@@ -24,14 +24,14 @@ from nbquant.nn._window import Padding, Pair, Sliding, Span, Window, pair, taps_
 
 @eager
 def qmax_pool2d(
-    x: Quantized,
+    x: Quantized[ArrayT],
     kernel_size: int | Pair | None = None,
     *,
     stride: int | Pair | None = None,
     padding: Padding = 0,
     dilation: int | Pair = 1,
     layout: ImageLayout = "NCHW",
-) -> Quantized:
+) -> Quantized[ArrayT]:
     """The largest code in each window, with the qparams of `x`. Padding never wins.
 
     Without `kernel_size` the window is the whole image. `stride` defaults to the window's size.
@@ -54,7 +54,7 @@ def qmax_pool2d(
 
 @eager
 def qavg_pool2d(
-    x: Quantized,
+    x: Quantized[ArrayT],
     kernel_size: int | Pair | None = None,
     *,
     stride: int | Pair | None = None,
@@ -62,7 +62,7 @@ def qavg_pool2d(
     count_include_pad: bool = True,
     out_qparams: QParams | None = None,
     layout: ImageLayout = "NCHW",
-) -> Quantized:
+) -> Quantized[ArrayT]:
     """The mean of each window, rounded to the nearest code of `out_qparams`, or of those of `x`.
 
     Without `kernel_size` the window is the whole image. `stride` defaults to the window's size.

@@ -85,7 +85,14 @@ def values(x: np.ndarray, q: nq.Quantized, format: nq.Format, observer: nq.Obser
     assert_type(nq.nn.QLinear(q, x, requantization="fbgemm")(q, q.qparams), nq.Quantized)
     assert_type(nq.nn.qadd(q, q, q.qparams), nq.Quantized)
     assert_type(nq.checkpoint.compress("in", "out", group_size="channel").scheme, nq.Scheme)
-    nq.dequantize(*nq.quantize_dynamic(x, scheme))
+
+
+def codes(x: np.ndarray, scheme: nq.Scheme) -> None:
+    q = nq.quantize_dynamic(x, scheme)
+    assert_type(q.codes, np.ndarray)
+    assert_type(nq.dequantize(*q), np.ndarray)
+    assert_type(nq.nn.QLinear(q)(q), np.ndarray)
+    assert_type(nq.nn.qrelu(nq.nn.qadd(q, q, q.qparams)), nq.Quantized[np.ndarray])
 
 
 def wrong_names() -> None:

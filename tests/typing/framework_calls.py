@@ -19,6 +19,7 @@ def tensors(x: torch.Tensor, host: np.ndarray, qp: nq.QParams) -> None:
     assert_type(nq.fake_quantize(x, qp, return_mask=True), tuple[torch.Tensor, torch.Tensor])
     assert_type(nq.embedding_bag(x, "q8_0", host, [0]), torch.Tensor)
     assert_type(nq.torch.fake_quantize(x, qp), torch.Tensor)
+    assert_type(nq.dequantize(*nq.quantize_dynamic(x, nq.NF4)), torch.Tensor)
     nq.MinMaxObserver(nq.Scheme(torch.int8, scale_format=torch.float16)).update(x)
     nq.compat.pytorch.quantize_per_tensor(x, 0.1, 0, torch.quint8)
     nq.torch.fake_quantize(host, qp)  # type: ignore[arg-type]
