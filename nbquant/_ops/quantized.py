@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -22,9 +22,11 @@ from nbquant._values.qparams import QParams, scaling_of
 
 #: The widest codes that `pack` takes.
 _MOST_BITS = 8
+#: Unlike `ArrayT` it has no default, so that a bare `Quantized` holds any library's codes.
+_Codes = TypeVar("_Codes", covariant=True)
 
 
-class Quantized(NamedTuple, Generic[ArrayT]):
+class Quantized(NamedTuple, Generic[_Codes]):
     """Codes and the qparams that give them meaning. `dequantize(*quantized)` reads them back.
 
     It is a named tuple, and checks nothing until it is used.
@@ -34,11 +36,11 @@ class Quantized(NamedTuple, Generic[ArrayT]):
     [-4.0, 0.0, 3.5]
     """
 
-    codes: ArrayT
+    codes: _Codes
     qparams: QParams
 
     @eager
-    def pack(self) -> Packed[ArrayT]:
+    def pack(self) -> Packed[_Codes]:
         """A `Packed` that holds each code in its format's bits, on the device of the codes.
 
         Codes of more than 8 bits stay as they are, and are not copied.
@@ -70,7 +72,7 @@ class Quantized(NamedTuple, Generic[ArrayT]):
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class Packed(Generic[ArrayT]):
+class Packed(Generic[_Codes]):
     """Codes in as many bits as their format has, with their qparams. `Quantized.pack` makes one.
 
     It can be saved and pickled. Data on a GPU is pickled as a NumPy array, as scales are.
@@ -91,12 +93,14 @@ class Packed(Generic[ArrayT]):
     ((8, 64), (8, 32), 272)
     """
 
-    data: ArrayT
+    data: _Codes
     shape: Shape
     qparams: QParams
 
     @eager
-    def __init__(self, data: ArrayLike[ArrayT], shape: Sequence[int], qparams: QParams) -> None:
+    def __init__(
+        self: Packed[ArrayT], data: ArrayLike[ArrayT], shape: Sequence[int], qparams: QParams
+    ) -> None:
         format = scaling_of(qparams, "qparams").rule.format
         shape = checked_shape(shape)
         array = take_typed("data", data, _data_dtypes(format))[1]
@@ -118,7 +122,7 @@ class Packed(Generic[ArrayT]):
         return int(data.size * data.dtype.itemsize) + scaling_of(self.qparams).nbytes
 
     @eager
-    def unpack(self) -> Quantized[ArrayT]:
+    def unpack(self) -> Quantized[_Codes]:
         """A `Quantized` of the codes as `quantize` returns them, on the device of `data`.
 
         Codes of more than 8 bits are `data` itself.
@@ -140,7 +144,7 @@ class Packed(Generic[ArrayT]):
         source.device.transcode(Unpack(format.bits), source.array, bits, *streams)
         return Quantized(source.deliver(codes), self.qparams)
 
-    def dequantize(self, dtype: FloatDType | None = None, *, out: Out[Any] = None) -> ArrayT:
+    def dequantize(self, dtype: FloatDType | None = None, *, out: Out[Any] = None) -> _Codes:
         """`nq.dequantize(*self.unpack(), dtype, out=out)`: the values, as float32 by default.
 
         >>> nq.Packed(np.uint8([33, 15]), (3,), nq.QParams("int4", 0.5)).dequantize().tolist()
@@ -163,10 +167,10 @@ class Packed(Generic[ArrayT]):
         data = self.data if device.is_host else device.download(array)
         return Packed, (data, self.shape, self.qparams)
 
-    def __copy__(self) -> Packed[ArrayT]:
+    def __copy__(self) -> Packed[_Codes]:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Packed[ArrayT]:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Packed[_Codes]:
         return Packed(export_copy(*take("data", self.data)), self.shape, self.qparams)
 
     def __repr__(self) -> str:

@@ -138,20 +138,8 @@ def _compile(kernel: Kernel, kinds: tuple[Any, ...]) -> Any:
     entry.__module__, entry.__qualname__ = __name__, cache.symbol
     compiled: Any = CFunc(entry, ((types.int64, types.int64), types.int64), {}, _OPTIONS)
     with cache.serving(compiled):
-        _with_spare_stack(compiled.compile)
+        compiled.compile()
     return compiled
-
-
-def _with_spare_stack(function: Callable[[], Any]) -> None:
-    """CPython maps and unmaps memory whenever calls cross the end of a 16 KB chunk of frames.
-
-    Compiling can do that thousands of times. This frame is given a size that gets it a far larger
-    chunk, with room for all the calls that follow.
-    """
-    function()
-
-
-_with_spare_stack.__code__ = _with_spare_stack.__code__.replace(co_stacksize=1 << 16)
 
 
 def _caller(kernel: Kernel, operand_types: Any) -> Any:
