@@ -21,7 +21,7 @@ from benchmarks.harness import Result
 
 ROOT = Path(__file__).parent.parent
 MANUAL, README = "docs/performance.md", "benchmarks/README.md"
-_MANUAL_SUITES = ("affine", "formats", "layers", "frameworks", "startup", "gpu_peers")
+_MANUAL_SUITES = ("affine", "formats", "layers", "frameworks", "fusion", "startup", "gpu_peers")
 _TABLE = r"(\|.*\n)*"
 _CHARTED_SUITES = ("affine", "formats")
 

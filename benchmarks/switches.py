@@ -33,13 +33,8 @@ def training_step() -> Callable[[], Any]:
 
 
 def convolution() -> Callable[[], Any]:
-    rng = np.random.default_rng(0)
-    weight = nq.quantize_dynamic(
-        rng.normal(size=(64, 64, 3, 3)), nq.Scheme("int8", mapping="symmetric", axis=0)
-    )
-    x = nq.quantize_dynamic(rng.normal(size=(4, 64, 56, 56)), nq.Scheme("uint8", mapping="affine"))
-    layer, output = nq.nn.QConv2d(weight, padding=1), nq.QParams("uint8", 0.5, 128)
-    return lambda: layer(x, output)
+    x, weight = np.ones((1, 64, 56, 56), np.float32), np.ones((64, 64, 3, 3), np.float32)
+    return lambda: nq.nn.conv2d(x, weight, padding=1)
 
 
 def quantize() -> Callable[[], Any]:
