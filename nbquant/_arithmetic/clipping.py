@@ -29,7 +29,7 @@ class SquaredError(RuleStep):
 
     @property
     def totals(self) -> tuple[Total, ...]:
-        return (Total(INT64, "add"),)
+        return (Total(INT64, "add", 0),)
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
         equation, block = Equation(self.method, site, x.dtype), site.block

@@ -77,7 +77,7 @@ class LearnableBackward(RuleStep):
 
     @property
     def totals(self) -> tuple[Total, ...]:
-        return Total(self.dtype, "add"), Total(self.dtype, "add")
+        return Total(self.dtype, "add", 0), Total(self.dtype, "add", 0)
 
     def apply(self, site: Site, x: Lanes, dy: Lanes) -> tuple[Lanes, Lanes, Lanes]:
         equation = Equation(self.method, site, x.dtype)

@@ -48,7 +48,7 @@ class Extremes(Step):
     def totals(self) -> tuple[Total, ...]:
         key, infinity = signed(self.dtype), _infinity_key(self.dtype)
         extremes = Total(key, "min", infinity), Total(key, "max", ~infinity)
-        return (*extremes, Total(INT64, "add")) if self.counting else extremes
+        return (*extremes, Total(INT64, "add", 0)) if self.counting else extremes
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes, ...]:
         key, finite = to_key(x.to(self.dtype)), isfinite(x)
@@ -67,7 +67,7 @@ class LargestMagnitude(Step):
 
     @property
     def totals(self) -> tuple[Total, ...]:
-        return (Total(signed(self.dtype), "max"),)
+        return (Total(signed(self.dtype), "max", 0),)
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
         key = abs(to_float(x)).view(signed(self.dtype))

@@ -30,7 +30,8 @@ class Total(NamedTuple):
     dtype: np.dtype
     #: `"min"`, `"max"` or `"add"`.
     operation: str
-    identity: float = 0
+    #: The total of an empty block, which must leave any other as it is.
+    identity: float
 
     def combine(self, a: Lanes, b: Lanes) -> Lanes:
         return _OPERATIONS[self.operation](a, b)
@@ -71,7 +72,7 @@ class Tally(Step):
 
     @property
     def totals(self) -> tuple[Total, ...]:
-        return (Total(INT64, "add"),)
+        return (Total(INT64, "add", 0),)
 
 
 def like(record: tuple[Any, ...], fields: Iterable[Any]) -> Any:

@@ -12,7 +12,7 @@ from nbquant._lanes.halves import WIDEN
 from nbquant._lanes.memory import Buffer, as_index
 from nbquant._lanes.numba_internals import alloca_once
 from nbquant._lanes.tracing import Static
-from nbquant._lanes.values import Lanes, concatenate, constant, iota, llvm_type, minimum
+from nbquant._lanes.values import Lanes, clamp, concatenate, constant, iota, llvm_type, minimum
 
 #: For one item. A CPU thread's stack holds this for up to 16 of them.
 MOST_SCRATCH_BYTES = 16 << 10
@@ -23,7 +23,8 @@ class ItemProgram(Static):
 
     Each lane of a value belongs to another item, so a program reads like scalar code, and its sums
     have one order on every device. The lanes share their loops and branches: a choice that depends
-    on an item's values is a `where`.
+    on an item's values is a `where`. An item's own data is reached only through `Items`; an array's
+    `load` is for what all items share.
     """
 
     #: Whether `run` returns a bool that is False for an item that it refuses.
@@ -34,8 +35,8 @@ class ItemProgram(Static):
     def verdict(self, items: "Items", operands: tuple[object, ...]) -> Lanes | None:
         """How a device calls `run`, so that no refusal is lost."""
         valid = self.run(items, *operands)
-        if self.can_refuse != (valid is not None):
-            raise TypeError(f"{self} must return a bool if it can_refuse, and otherwise None")
+        if self.can_refuse != isinstance(valid, Lanes) or isinstance(valid, bool):
+            raise TypeError(f"{self} must return bool lanes if it can_refuse, and otherwise None")
         return valid
 
 
@@ -54,10 +55,8 @@ class Cells:
         current_emitter().builder.store(lanes.broadcast(self._width).value, self._address(index))
 
     def _address(self, index: Lanes | int) -> object:
-        if isinstance(index, int) and not 0 <= index < self.length:
+        if not isinstance(index, Lanes) and not 0 <= index < self.length:
             raise IndexError(f"no cell {index} among {self.length}")
-        if isinstance(index, Lanes) and index.width > 1:
-            raise TypeError("the items share the index of a cell, so it cannot be their own value")
         emitter, at = current_emitter(), as_index(index).value
         emitter.check_bounds(at, as_index(1).value, as_index(self.length).value)
         return emitter.builder.gep(self._memory, [at])
@@ -100,13 +99,13 @@ class Items:
     ) -> Cells:
         """`length` values of each item's row, from `start` on, as `dtype`.
 
-        Rows lie `stride` apart, or else `length`.
+        A row has `stride` values, or else `length`. What lies past its end reads as 0.
         """
         cells = self.scratch(dtype, length)
         rows, whole = self._rows(length, stride, start), length - length % self._width
 
         def read_square(at: Lanes, columns: int) -> None:
-            count = None if columns == self._width else as_index(columns)
+            count = self._count(columns, stride, at + start)
             square = _transposed([array.load(row + at, self._width, count) for row in rows])
             for i in range(columns):
                 cells[at + i] = square[i]
@@ -120,12 +119,12 @@ class Items:
     def write(
         self, array: Buffer, cells: Cells, *, stride: Lanes | None = None, start: Lanes | int = 0
     ) -> None:
-        """The inverse of `read`."""
+        """The inverse of `read`. What lies past the end of a row is not written."""
         length = cells.length
         rows, whole = self._rows(length, stride, start), length - length % self._width
 
         def write_square(at: Lanes, columns: int) -> None:
-            count = None if columns == self._width else as_index(columns)
+            count = self._count(columns, stride, at + start)
             square = _transposed([cells[at + min(i, columns - 1)] for i in range(self._width)])
             for row, values in zip(rows, square, strict=True):
                 array.store(row + at, values, count)
@@ -141,7 +140,14 @@ class Items:
         cells[0] = value
         self.write(array, cells)
 
+    def _count(self, columns: int, stride: Lanes | None, at: Lanes) -> Lanes | None:
+        if stride is not None:
+            return clamp(as_index(stride) - at, 0, columns)
+        return None if columns == self._width else as_index(columns)
+
     def _rows(self, length: int, stride: Lanes | None, start: Lanes | int) -> list[Lanes]:
+        if stride is None and not (isinstance(start, int) and start == 0):
+            raise TypeError("a start needs a stride")
         step = length if stride is None else stride
         return [self.index[lane] * step + start for lane in range(self._width)]
 

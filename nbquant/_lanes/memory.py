@@ -14,6 +14,8 @@ from nbquant._lanes.values import Lanes, constant, iota, llvm_type
 
 
 def as_index(number: Lanes | int) -> Lanes:
+    if isinstance(number, Lanes) and number.width > 1:
+        raise TypeError("the lanes share an index, so it cannot be a vector")
     return number.to(INT64) if isinstance(number, Lanes) else constant(number, INT64)
 
 

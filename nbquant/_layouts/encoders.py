@@ -31,7 +31,7 @@ class Choice(NamedTuple):
     header: Mapping[str, Lanes]
     #: What `code` needs.
     params: tuple[Lanes, ...]
-    #: False if the block has a value that is not finite, or a field overflows.
+    #: False if the block has a value that is not finite, or a field overflows: nothing else checks.
     valid: Lanes
 
 
@@ -77,7 +77,7 @@ class Fit(NamedTuple):
     header: Mapping[str, Lanes | Cells]
     #: An integer for each value.
     codes: Cells
-    #: False if the block has a value that is not finite, or a field overflows.
+    #: False if the block has a value that is not finite, or a field overflows: nothing else checks.
     valid: Lanes
 
 
@@ -99,6 +99,8 @@ class Search(Encoder, ItemProgram):
         return fit.valid
 
     def _bytes(self, items: Items, fit: Fit, block: int) -> Cells:
+        if fit.codes.length != block:
+            raise ValueError(f"a fit must have {block} codes, not {fit.codes.length}")
         data, at = items.scratch(UINT8, self.layout.block_bytes(block)), 0
         for name, field in self.layout.record.items():
             if isinstance(field, Codes):
@@ -109,7 +111,11 @@ class Search(Encoder, ItemProgram):
             else:
                 (dtype, length), given = self.layout.header[name], fit.header[name]
                 size = length * dtype.itemsize
-                numbers = [given[i] for i in range(length)] if isinstance(given, Cells) else [given]
+                numbers = (
+                    [given[i] for i in range(given.length)] if isinstance(given, Cells) else [given]
+                )
+                if len(numbers) != length:
+                    raise ValueError(f"a fit must have {length} for {name}, not {len(numbers)}")
                 parts = [part for number in numbers for part in _bytes_of(number, dtype)]
                 for place, part in zip(range(at, at + size), parts, strict=True):
                     data[place] = part

@@ -111,7 +111,7 @@ class FirstPeak(Step):
 
     @property
     def totals(self) -> tuple[Total, ...]:
-        return (Total(INT64, "max"),)
+        return (Total(INT64, "max", 0),)
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
         place_and_sign = ~site.position.to(UINT32) << 1 | x.bits >> 31

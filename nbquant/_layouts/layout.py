@@ -9,7 +9,7 @@ import numpy as np
 from nbquant._base.dtypes import INT64
 from nbquant._lanes import Buffer, Lanes, Static, constant, static
 from nbquant._layouts.bits import Number, RowStep, packed_bytes, row_of
-from nbquant._layouts.record import WIDEST_PIECE, Codes, Numbers, Record, check_codes
+from nbquant._layouts.record import WIDEST_PIECE, Codes, Numbers, Record, as_numbers, check_codes
 
 #: The fields that are not codes, by name: `Lanes` for a number, and a `Buffer` for `Numbers`.
 Header: TypeAlias = SimpleNamespace
@@ -56,7 +56,7 @@ class Layout(Static):
     def header(self) -> dict[str, Numbers]:
         """The other fields."""
         return {
-            name: field if isinstance(field, Numbers) else Numbers(field, 1)
+            name: as_numbers(field)
             for name, field in self.record.items()
             if not isinstance(field, Codes)
         }

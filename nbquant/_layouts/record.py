@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from nbquant._base.dtypes import UINT8
+from nbquant._base.dtypes import COMPUTE_DTYPE, INTEGERS, UINT8
 from nbquant._lanes import Buffer, Lanes
 from nbquant._layouts.bits import load_bits
 
@@ -59,6 +59,16 @@ class Codes(NamedTuple):
 #: A dtype stands for one number.
 Field: TypeAlias = np.dtype | Numbers | Codes
 Record: TypeAlias = Mapping[str, Field]
+
+
+def as_numbers(field: np.dtype | Numbers) -> Numbers:
+    """Refuses a dtype that kernels would take for its bits."""
+    numbers = field if isinstance(field, Numbers) else Numbers(field, 1)
+    if numbers.dtype not in (*INTEGERS, *COMPUTE_DTYPE):
+        raise TypeError(
+            f"a field must be an integer or a float of 16 bits or more, not {numbers.dtype}"
+        )
+    return numbers
 
 
 def check_codes(fields: list[Codes], block: int | None) -> None:

@@ -46,7 +46,7 @@ class Halvings(ItemProgram):
 
 @pytest.mark.parametrize(("rows", "dtype"), [(0, "f4"), (1, "f4"), (3001, "f4"), (21, "f2")])
 def test_state_is_carried_along_each_row(device, rows, dtype):
-    x = normal((rows, 3 * TILE), dtype)
+    x = normal((rows, 3 * TILE - 2), dtype)
     source = Source("x", device.put(x))
     own = source.device
     y, last_error = own.allocate(x.shape, FLOAT32), own.allocate((rows,), FLOAT32)
@@ -74,7 +74,9 @@ def test_items_that_differ_in_their_turns_and_verdicts(device, negative, first):
 _MISTAKES = {
     "bytes of scratch": lambda items: items.scratch(UINT8, MOST_SCRATCH_BYTES + 1),
     "no cell 4 among 4": lambda items: items.scratch(UINT8, 4)[4],
-    "share the index": lambda items: items.scratch(UINT8, 4)[items.index],
+    "no cell 5 among 4": lambda items: items.scratch(UINT8, 4)[np.int64(5)],
+    "needs a stride": lambda items: items.read(None, 4, UINT8, start=4),
+    "share an index": lambda items: items.scratch(UINT8, 4)[items.index],
     "cannot branch apart": lambda items: when(items.index > 0),
     "if it can_refuse": lambda items: items.index > 0,
 }

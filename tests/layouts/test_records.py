@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import nbquant as nq
+from nbquant._lanes import static
 from nbquant._layouts import BY_NAME
-from nbquant._layouts.record import Codes, check_codes
+from nbquant._layouts.record import Codes, as_numbers, check_codes
 from tests.layouts import q6_k
 from tests.support import normal
 
@@ -67,3 +68,27 @@ def test_a_search_names_the_first_row_that_it_refuses(device):
 def test_a_record_that_would_be_misread_is_refused(fields, block, message):
     with pytest.raises(ValueError, match=message):
         check_codes(fields, block)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", ">f4", "bool"])
+def test_a_number_that_would_be_written_as_other_bits_is_refused(dtype):
+    with pytest.raises(TypeError, match="a field must be"):
+        as_numbers(np.dtype(dtype))
+
+
+@static
+class Miscounted(q6_k.PeakSearch):
+    field: str
+
+    def fit(self, items, x):
+        fit, cells = super().fit(items, x), items.scratch(np.dtype("int32"), 17)
+        if self.field == "codes":
+            return fit._replace(codes=cells)
+        return fit._replace(header=fit.header | {"scales": cells})
+
+
+@pytest.mark.parametrize("field", ["codes", "scales"])
+def test_a_fit_must_have_the_lengths_of_the_record(monkeypatch, field):
+    monkeypatch.setitem(BY_NAME, "toy", Miscounted(q6_k.Q6K(), field))
+    with pytest.raises(ValueError, match=f"{field}, not 17"):
+        nq.encode(np.ones(256), "toy")
