@@ -40,6 +40,7 @@ from nbquant._base.formats import (
     uint8,
     uint16,
 )
+from nbquant._base.typing import Arithmetic, LayoutName, Rounding
 from nbquant._observers.histogram import HistogramObserver
 from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver, Observer
 from nbquant._observers.observer import rebuild_observer as _rebuild_observer
@@ -55,7 +56,8 @@ from nbquant._ops.apply import (
 from nbquant._ops.bytes import LAYOUTS, decode, embedding_bag, encode, pack, unpack
 from nbquant._ops.choose import choose_qparams, fake_quantize_dynamic, minmax, quantize_dynamic
 from nbquant._ops.quantized import Packed, Quantized
-from nbquant._ops.scalars import scalar_functions
+from nbquant._ops.scalars import ScalarFunctions, scalar_functions
+from nbquant._ops.scalars import rebuild_scalar_function as _rebuild_scalar_function
 from nbquant._saving.manifest import load, save
 from nbquant._values.qparams import QParams
 from nbquant._values.qparams import rebuild_qparams as _rebuild_qparams
@@ -93,17 +95,21 @@ __all__ = [
     "MXINT8",
     "NF4",
     "NVFP4",
+    "Arithmetic",
     "Codebook",
     "Float",
     "Format",
     "HistogramObserver",
     "Int",
+    "LayoutName",
     "MinMaxObserver",
     "MovingAverageObserver",
     "Observer",
     "Packed",
     "QParams",
     "Quantized",
+    "Rounding",
+    "ScalarFunctions",
     "Scheme",
     "apply_mask",
     "choose_qparams",
@@ -144,7 +150,8 @@ __all__ = [
 ]
 
 _public.publish(__name__)
-# Pickles name these two, so they stay here for good.
+# Pickles name these, so they stay here for good.
 _public.pickle_as(__name__, "_rebuild_observer", _rebuild_observer)
 _public.pickle_as(__name__, "_rebuild_qparams", _rebuild_qparams)
+_public.pickle_as(__name__, "_rebuild_scalar_function", _rebuild_scalar_function)
 _former_modules.install({name: globals()[name] for name in __all__})

@@ -14,8 +14,6 @@ import nbquant as nq
 
 COMPAT = [f"compat.{name}" for name in ("caffe2", "deepspeed", "onnx", "pytorch")]
 FRAMEWORKS = ["torch", "jax"]
-#: Remove a name when it gets an example.
-WITHOUT_EXAMPLE: set[str] = set()
 
 
 def public_definitions():
@@ -61,4 +59,4 @@ def test_examples(path, tmp_path, monkeypatch):
 
 def test_everything_public_has_an_example():
     lacking = {path for path, value in PUBLIC.items() if not own_examples(path, value).examples}
-    assert lacking == WITHOUT_EXAMPLE & PUBLIC.keys()
+    assert lacking == set()

@@ -122,3 +122,10 @@ def test_a_scheme_from_before_a_field_was_added(field, monkeypatch):
     loaded = pickle.loads(data)
     assert loaded == scheme
     assert nq.choose_qparams(X, loaded) == nq.choose_qparams(X, scheme)
+
+
+def test_scalar_functions_pickle_by_public_names():
+    functions = nq.scalar_functions("int8")
+    assert b"nbquant._" not in (pickled := pickle.dumps(functions))
+    assert pickle.loads(pickled) == functions
+    assert "zero_point" in functions.quantize.__doc__

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbquant._base import checks
 from nbquant._base.dtypes import INT32, UINT32
+from nbquant._base.typing import Integer
 from nbquant._lanes import Lanes, ceil, copysign, floor, rint, trunc, where
 
 
@@ -93,7 +94,7 @@ def checked_seed(seed: Any) -> int:
     return checks.integer("seed", seed, 0, 2**64 - 1)
 
 
-def noise_key(seed: int | None) -> int:
+def noise_key(seed: Integer | None) -> int:
     """Spreads a seed over 64 bits, so that neighbouring seeds give unrelated noise."""
     if seed is None:
         return secrets.randbits(63)

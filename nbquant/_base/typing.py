@@ -17,6 +17,8 @@ LayoutName: TypeAlias = Literal[
 ]
 #: A layout's name, also as GGUF spells it.
 LayoutLike: TypeAlias = Literal[LayoutName, "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4"]
+Integer: TypeAlias = int | np.integer
+BlockLike: TypeAlias = Integer | Sequence[Integer | None] | None
 ClipMethod: TypeAlias = Literal["mse", "percentile", "entropy"]
 ImageLayout: TypeAlias = Literal["NCHW", "NHWC"]
 Requantization: TypeAlias = Literal[

@@ -36,7 +36,8 @@ def take(name: str, value: Any, list_dtype: np.dtype | None = None) -> tuple[Dev
         array = np.asanyarray(items)
     except ValueError as error:
         kind = type(value).__name__
-        raise ValueError(f"{name} must be a rectangular array, not this {kind}: {error}") from None
+        reason = "pass its codes and its qparams" if hasattr(value, "qparams") else error
+        raise ValueError(f"{name} must be a rectangular array, not this {kind}: {reason}") from None
     if type(array) is not np.ndarray:
         # Other libraries have masked subclasses of their own.
         if hasattr(array, "mask"):

@@ -17,7 +17,7 @@ from nbquant._base.blocks import grid_of
 from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, UINT8, unsigned
 from nbquant._base.eager import eager
 from nbquant._base.formats import Codebook, Float, Format, Int
-from nbquant._base.typing import ArrayLike, ArrayT, FloatDType, Operand, Out
+from nbquant._base.typing import ArrayLike, ArrayT, FloatDType, Integer, Operand, Out
 from nbquant._interop.arrays import Source, lazy_version
 from nbquant._ops.chunks import fixed_seed, map_chunks
 from nbquant._values.qparams import QParams, scaling_of
@@ -30,7 +30,7 @@ UNPACK_ADVICE = ": if they are packed, unpack them first"
 
 @eager
 def quantize(
-    x: ArrayLike[ArrayT], qp: QParams, *, seed: int | None = None, out: Out[ArrayT] = None
+    x: ArrayLike[ArrayT], qp: QParams, *, seed: Integer | None = None, out: Out[ArrayT] = None
 ) -> ArrayT:
     """The code of each value: `clamp(round(x / scale) + zero_point)`.
 
@@ -129,7 +129,7 @@ def fake_quantize(
     qp: QParams,
     *,
     return_mask: Literal[False] = False,
-    seed: int | None = None,
+    seed: Integer | None = None,
     out: Out[ArrayT] = None,
 ) -> ArrayT: ...
 @overload
@@ -138,7 +138,7 @@ def fake_quantize(
     qp: QParams,
     *,
     return_mask: Literal[True],
-    seed: int | None = None,
+    seed: Integer | None = None,
     out: Out[ArrayT] = None,
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
@@ -147,7 +147,7 @@ def fake_quantize(
     qp: QParams,
     *,
     return_mask: bool,
-    seed: int | None = None,
+    seed: Integer | None = None,
     out: Out[ArrayT] = None,
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
 @eager
@@ -156,7 +156,7 @@ def fake_quantize(
     qp: QParams,
     *,
     return_mask: bool = False,
-    seed: int | None = None,
+    seed: Integer | None = None,
     out: Out[ArrayT] = None,
 ) -> ArrayT | tuple[ArrayT, ArrayT]:
     """`dequantize(quantize(x, qp), qp)` in the dtype of `x`, bit for bit, except that NaN stays.
@@ -187,7 +187,7 @@ def fake_quantize(
 
 @eager
 def gradient_mask(
-    x: ArrayLike[ArrayT], qp: QParams, *, seed: int | None = None, out: Out[ArrayT] = None
+    x: ArrayLike[ArrayT], qp: QParams, *, seed: Integer | None = None, out: Out[ArrayT] = None
 ) -> ArrayT:
     """True where the clamp changed nothing, and False for NaN.
 
@@ -229,7 +229,7 @@ def fake_quantize_backward(
     x: ArrayLike[ArrayT],
     qp: QParams,
     *,
-    seed: int | None = None,
+    seed: Integer | None = None,
     out: Out[ArrayT] = None,
 ) -> ArrayT:
     """The straight-through estimator: `apply_mask(dy, gradient_mask(x, qp))` in one pass.
@@ -256,7 +256,7 @@ def learnable_backward(
     qp: QParams,
     grad_factor: float = 1.0,
     *,
-    seed: int | None = None,
+    seed: Integer | None = None,
 ) -> tuple[ArrayT, ArrayT, ArrayT]:
     """The gradients `(dx, dscale, dzero)` of learned step size quantization (LSQ).
 
@@ -285,7 +285,7 @@ def apply_step(
     source: Source,
     scaling: Scaling,
     outputs: tuple[Array, ...],
-    seed: int | None = None,
+    seed: Integer | None = None,
     more_inputs: tuple[Array, ...] = (),
     factor: int | None = None,
     dtype: np.dtype | None = None,
@@ -300,7 +300,7 @@ def apply_step(
     return device.run(Job(step, inputs, outputs, BlockScale(scale, zero), shared, operands), grid)
 
 
-def key_for(step: elementwise.RuleStep, seed: int | None, device: Device) -> int | None:
+def key_for(step: elementwise.RuleStep, seed: Integer | None, device: Device) -> int | None:
     """The noise key if the step is stochastic. Other steps check a seed, and ignore it."""
     if step.indexed and seed is None:
         device.check_can_draw_seed()

@@ -11,10 +11,10 @@ from nbquant._arithmetic.scales import ChooseTensorScale, Choosing
 from nbquant._arithmetic.statistics import Extremes, KeysToFloats, LargestMagnitude
 from nbquant._arithmetic.step import as_operand
 from nbquant._backend.device import Array, Device, Job
-from nbquant._base.blocks import Block, Granularity, Grid, grid_of
+from nbquant._base.blocks import Granularity, Grid, grid_of
 from nbquant._base.dtypes import FLOAT32
 from nbquant._base.eager import eager
-from nbquant._base.typing import ArrayLike, ArrayT, Operand, Out
+from nbquant._base.typing import ArrayLike, ArrayT, BlockLike, Integer, Operand, Out
 from nbquant._interop.arrays import Source
 from nbquant._ops.apply import key_for, raw_bits
 from nbquant._ops.quantized import Quantized
@@ -27,7 +27,7 @@ from nbquant._values.scheme import Scheme, recipe_of
 
 @eager
 def minmax(
-    x: ArrayLike[ArrayT], axis: int | None = None, block: Block = None
+    x: ArrayLike[ArrayT], axis: Integer | None = None, block: BlockLike = None
 ) -> tuple[ArrayT, ArrayT]:
     """The smallest and largest finite value of each block, in the shape of its scale.
 
@@ -66,7 +66,7 @@ def choose_qparams(x: Operand, scheme: Scheme) -> QParams:
 
 @eager
 def quantize_dynamic(
-    x: ArrayLike[ArrayT], scheme: Scheme, *, seed: int | None = None
+    x: ArrayLike[ArrayT], scheme: Scheme, *, seed: Integer | None = None
 ) -> Quantized[ArrayT]:
     """`quantize` with `choose_qparams(x, scheme)`, reading `x` once if its blocks fit in cache.
 
@@ -85,7 +85,7 @@ def quantize_dynamic(
 
 @eager
 def fake_quantize_dynamic(
-    x: ArrayLike[ArrayT], scheme: Scheme, *, seed: int | None = None, out: Out[ArrayT] = None
+    x: ArrayLike[ArrayT], scheme: Scheme, *, seed: Integer | None = None, out: Out[ArrayT] = None
 ) -> ArrayT:
     """`fake_quantize` with `choose_qparams(x, scheme)`, fused like `quantize_dynamic`.
 
@@ -110,7 +110,7 @@ def scales_from_range(device: Device, recipe: Recipe, lo: Array, hi: Array) -> S
 
 
 def _run_dynamic(
-    step: RuleStep, source: Source, recipe: Recipe, output: Array, seed: int | None
+    step: RuleStep, source: Source, recipe: Recipe, output: Array, seed: Integer | None
 ) -> tuple[Grid, Scales]:
     device, inputs, key = source.device, (source.array,), key_for(step, seed, source.device)
     grid, dtype = source.grid(recipe.granularity, step.indexed), source.compute_dtype

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbquant._base.blocks import Shape, grid_of
+from nbquant._base.typing import Integer
 from nbquant._interop.arrays import lazy_version
 from nbquant._values.qparams import QParams, qparams_from, scaling_of
 from nbquant._values.scaling import Chunk
@@ -24,7 +25,7 @@ def map_chunks(
     return lazy.map_chunks(on_chunk, x, scaling.granularity, qp)
 
 
-def fixed_seed(seed: int | None, qp: QParams) -> int | None:
+def fixed_seed(seed: Integer | None, qp: QParams) -> Integer | None:
     """A lazy array must have the same values each time that it is computed.
 
     The seed is part of the graph's keys, so none is drawn unless it will be used.

@@ -1,7 +1,7 @@
 """The steps of the array functions, one number at a time, for a user's own kernels."""
 
 import functools
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import TypingError, from_dtype, types
@@ -14,7 +14,7 @@ from nbquant._base import checks
 from nbquant._base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, unsigned
 from nbquant._base.float_mode import with_subnormals
 from nbquant._base.formats import Float, Format, FormatLike, as_format
-from nbquant._base.typing import Arithmetic, Rounding
+from nbquant._base.typing import Arithmetic, Integer, Rounding
 from nbquant._lanes import Emitter, Lanes, constant
 from nbquant._lanes.emitter import emitting
 from nbquant._lanes.numba_internals import Inlined, as_dtype, without_fastmath
@@ -25,6 +25,7 @@ from nbquant._values.rule import Rule, checked_rule
 from nbquant.cpu._device import HOST
 from nbquant.cpu._scalars import VectorizableEmitter
 
+_Real: TypeAlias = float | np.floating | np.integer
 _ARRAY_ADVICE = ": pass one element, such as a[i], or a[()] if the array has no axes"
 
 
@@ -37,13 +38,14 @@ class _Function(Inlined):
         self._rule, format = rule, rule.format
         self._code_dtype = unsigned(format.dtype) if isinstance(format, Float) else format.dtype
         super().__init__(self.name, self._define)
+        self.__doc__ = type(self).__doc__
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._rule.options.items())
         return f"scalar_functions({self._rule.format}, {options}).{self.name}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.name, self._rule.format, *self._rule.options.values())
+        return rebuild_scalar_function, (self.name, self._rule.format, *self._rule.options.values())
 
     def _define(self, typing_context: Any, x: Any, scale: Any, zero_point: Any = None) -> Any:
         """The signature for these Numba types, and the function that emits the call."""
@@ -98,9 +100,11 @@ class _Function(Inlined):
 
 
 class _Quantize(_Function):
+    """`quantize(x, scale, zero_point=None)`: the code, or for a float format its unsigned bits."""
+
     name = "quantize"
 
-    def __call__(self, x: Any, scale: Any, zero_point: Any = None) -> Any:
+    def __call__(self, x: _Real, scale: _Real, zero_point: _Real | None = None) -> Any:
         codes = apply.quantize(_real(x), self._qparams(scale, zero_point))
         return codes.view(self._code_dtype)[()]
 
@@ -112,9 +116,13 @@ class _Quantize(_Function):
 
 
 class _Dequantize(_Function):
+    """`dequantize(q, scale, zero_point=None, dtype=None)`: the value, as float32 by default."""
+
     name = "dequantize"
 
-    def __call__(self, q: Any, scale: Any, zero_point: Any = None, dtype: Any = None) -> Any:
+    def __call__(
+        self, q: Integer, scale: _Real, zero_point: _Real | None = None, dtype: Any = None
+    ) -> Any:
         format = self._rule.format
         dtype = FLOAT32 if dtype is None else checks.dtype("dtype", dtype, (FLOAT32, FLOAT64))
         checks.integer("q", _number("q", q))
@@ -140,9 +148,11 @@ class _Dequantize(_Function):
 
 
 class _FakeQuantize(_Function):
+    """`fake_quantize(x, scale, zero_point=None)`: the value of the code of `x`. NaN stays."""
+
     name = "fake_quantize"
 
-    def __call__(self, x: Any, scale: Any, zero_point: Any = None) -> Any:
+    def __call__(self, x: _Real, scale: _Real, zero_point: _Real | None = None) -> Any:
         return apply.fake_quantize(_real(x), self._qparams(scale, zero_point))[()]
 
     def _step(self, dtype: np.dtype) -> elementwise.RuleStep:
@@ -150,9 +160,11 @@ class _FakeQuantize(_Function):
 
 
 class _InRange(_Function):
+    """`in_range(x, scale, zero_point=None)`: False if `x` is clamped or NaN."""
+
     name = "in_range"
 
-    def __call__(self, x: Any, scale: Any, zero_point: Any = None) -> Any:
+    def __call__(self, x: _Real, scale: _Real, zero_point: _Real | None = None) -> Any:
         return apply.gradient_mask(_real(x), self._qparams(scale, zero_point))[()]
 
     def _result_dtype(self, dtype: np.dtype) -> np.dtype:
@@ -199,7 +211,11 @@ def _real(x: Any) -> Any:
 
 
 class ScalarFunctions(NamedTuple):
-    """What `scalar_functions` returns."""
+    """What `scalar_functions` returns. It can be an argument of a compiled function.
+
+    >>> nq.scalar_functions("int8").quantize(1.3, 0.5)
+    np.int8(3)
+    """
 
     quantize: _Quantize
     dequantize: _Dequantize
@@ -268,7 +284,6 @@ def _functions(format: Format, rounding: str, arithmetic: str, saturate: bool) -
     return ScalarFunctions(_Quantize(rule), _Dequantize(rule), _FakeQuantize(rule), _InRange(rule))
 
 
-def _unpickle(name: str, *rule: Any) -> _Function:
-    """Pickles refer to this function by name."""
+def rebuild_scalar_function(name: str, *rule: Any) -> _Function:
     function: _Function = getattr(_functions(*rule), name)
     return function

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbquant._base import checks
 from nbquant._base.blocks import TENSOR, Granularity, Shape
-from nbquant._base.dtypes import BOOL, INT64
+from nbquant._base.dtypes import BOOL, INT64, UINT8
 from nbquant._base.typing import Operand
 from nbquant._interop.arrays import take
 
@@ -40,6 +40,11 @@ def _checked_item(item: Any) -> Item:
         raise TypeError(
             "index must hold integers, slices, None, ... or arrays of integers or booleans, "
             f"not {reprlib.repr(item)}"
+        )
+    if array.dtype == UINT8 and not isinstance(item, np.generic):
+        raise TypeError(
+            "index must not be a uint8 array, which torch reads as a mask and NumPy as positions: "
+            "convert it to bool or int64"
         )
     array = device.download(array)
     return array if array.ndim else int(array)
@@ -152,11 +157,12 @@ def _blocks(item: Item, axis: int, length: int | None, count: int, size: int | N
     # The last block may be short, so the count of blocks leaves the size within a range.
     most = count * length if size is None else size
     least = max(most - length + 1, 0) if size is None else size
-    _check_bounds(item, axis, most)
     if length == 1:
+        _check_bounds(item, axis, most)
         return item
     if not isinstance(item, int | slice):
         raise ValueError(f"an array cannot index axis {axis}, which has blocks of {length}")
+    _check_bounds(item, axis, most)
     # Each end of a slice moves one way as the size grows, so the two extremes decide.
     blocks = _blocks_within(item, length, most)
     if blocks != _blocks_within(item, length, least):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypedDict, Unpack
+from typing import Any, NoReturn, TypedDict, Unpack, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from nbquant._base.dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, UINT
 from nbquant._base.eager import eager
 from nbquant._base.float_mode import with_subnormals
 from nbquant._base.formats import BY_DTYPE, Format, FormatLike, as_format
-from nbquant._base.typing import Arithmetic, Operand, Rounding
+from nbquant._base.typing import Arithmetic, BlockLike, Integer, Operand, Rounding, ScaleFormatName
 from nbquant._interop.arrays import export_copy, take
 from nbquant._values import scale_checks
 from nbquant._values.indexing import Index
@@ -38,8 +38,8 @@ class _Changes(TypedDict, total=False):
     stored_scale: Operand
     tensor_scale: Operand | None
     zero_point: Operand
-    axis: int | None
-    block: Block
+    axis: Integer | None
+    block: BlockLike
     rounding: Rounding
     arithmetic: Arithmetic
     saturate: bool
@@ -84,8 +84,8 @@ class QParams:
         scale: Operand,
         zero_point: Operand = 0,
         *,
-        axis: int | None = None,
-        block: Block = None,
+        axis: Integer | None = None,
+        block: BlockLike = None,
         rounding: Rounding = "nearest_even",
         arithmetic: Arithmetic = "divide",
         saturate: bool = True,
@@ -106,8 +106,8 @@ class QParams:
         zero_point: Operand = 0,
         *,
         tensor_scale: Operand | None = None,
-        axis: int | None = None,
-        block: Block = None,
+        axis: Integer | None = None,
+        block: BlockLike = None,
         rounding: Rounding = "nearest_even",
         arithmetic: Arithmetic = "divide",
         saturate: bool = True,
@@ -187,7 +187,7 @@ class QParams:
         return qparams_from(self._scaling.sliced(index, checked_shape(shape)))
 
     @eager
-    def transpose(self, axes: Sequence[int] | None = None) -> QParams:
+    def transpose(self, axes: Sequence[Integer] | np.ndarray | None = None) -> QParams:
         """The qparams of NumPy's `x.transpose(axes)`, or torch's `x.permute(axes)`.
 
         Args:
@@ -249,8 +249,8 @@ class QParams:
         return None if tensor is None else self._exported(tensor)
 
     @property
-    def scale_format(self) -> str:
-        return self._scaling.scale_format.name
+    def scale_format(self) -> ScaleFormatName:
+        return cast(ScaleFormatName, self._scaling.scale_format.name)
 
     @property
     def axis(self) -> int | None:

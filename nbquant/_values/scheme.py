@@ -16,6 +16,8 @@ from nbquant._base.dtypes import E8M0
 from nbquant._base.formats import Format, FormatLike, Int, as_format
 from nbquant._base.typing import (
     Arithmetic,
+    BlockLike,
+    Integer,
     MappingName,
     Rounding,
     ScaleFormat,
@@ -32,8 +34,8 @@ class _Arguments(TypedDict, total=False):
 
     format: FormatLike
     mapping: MappingName | None
-    axis: int | None
-    block: Block
+    axis: Integer | None
+    block: BlockLike
     reduce_range: bool
     scale_format: ScaleFormat
     scale_rule: ScaleRule
@@ -88,8 +90,8 @@ class Scheme:
         format: FormatLike,
         mapping: MappingName | None = None,
         *,
-        axis: int | None = None,
-        block: Block = None,
+        axis: Integer | None = None,
+        block: BlockLike = None,
         reduce_range: bool = False,
         scale_format: ScaleFormat = "float32",
         scale_rule: ScaleRule = "floor",

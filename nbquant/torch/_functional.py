@@ -9,6 +9,7 @@ from torch import Tensor
 from nbquant._arithmetic.rounding import checked_seed
 from nbquant._backend.device import Device
 from nbquant._base import checks
+from nbquant._base.typing import Integer
 from nbquant._interop.arrays import take
 from nbquant._interop.tensor_checks import check_dispatchable, symbolic_tracing_error
 from nbquant._values.qparams import QParams, scaling_of
@@ -18,7 +19,7 @@ from nbquant.torch import _ops
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def fake_quantize(x: Tensor, qp: QParams, *, seed: int | None = None) -> Tensor:
+def fake_quantize(x: Tensor, qp: QParams, *, seed: Integer | None = None) -> Tensor:
     """`nbquant.fake_quantize`, whose gradient passes wherever the clamp changed nothing.
 
     Without a `seed`, stochastic rounding draws one from torch's CPU generator.
@@ -67,7 +68,7 @@ def device_of(x: Tensor) -> Device:
         return HOST
 
 
-def seed_tensor(rounding: str, seed: int | None = None) -> Tensor | None:
+def seed_tensor(rounding: str, seed: Integer | None = None) -> Tensor | None:
     if seed is not None:
         seed = checked_seed(seed)
     if rounding != "stochastic":

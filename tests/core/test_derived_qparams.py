@@ -199,3 +199,16 @@ def test_replace():
 def test_replace_validates(changes, error):
     with pytest.raises(error, match="must"):
         nq.QParams("uint8", [1, 2], [0, 200], axis=0).replace(**changes)
+
+
+def test_an_index_that_torch_would_read_as_a_mask_is_refused():
+    qp = nq.QParams("int8", [1, 2, 3], axis=0)
+    with pytest.raises(TypeError, match="must not be a uint8 array"):
+        qp[np.ones(3, np.uint8)]
+    assert qp[np.uint8(1)].scale == 2
+
+
+def test_a_quantized_in_place_of_its_codes_gets_advice():
+    qp = nq.QParams("int8", 1)
+    with pytest.raises(ValueError, match="pass its codes and its qparams"):
+        nq.dequantize(nq.Quantized(np.int8([1, 2]), qp), qp)

@@ -175,10 +175,16 @@ def test_every_public_function_is_in_the_table():
         "Float",
         "Int",
         "Observer",
+        "Arithmetic",
+        "LayoutName",
+        "Packed",
+        "Rounding",
+        "ScalarFunctions",
         "Quantized",
         "Scheme",
         "load",
         "save",
+        "scalar_functions",
     }
 
 

@@ -137,3 +137,10 @@ def wrong_options(x: np.ndarray, q: nq.Quantized, scheme: nq.Scheme) -> None:
     nq.nn.conv2d(x, x, algorithm="fft")  # type: ignore[arg-type]
     nq.compat.onnx.conv_integer(x, x, stride=[1, 1])  # type: ignore[call-arg]
     nq.compat.onnx.conv_integer(x, x, auto_pad="SAME")  # type: ignore[arg-type]
+
+
+def numpy_numbers_and_forwarded_options(qp: nq.QParams, rounding: nq.Rounding) -> None:
+    nq.Scheme(qp.format, scale_format=qp.scale_format, rounding=rounding)
+    nq.quantize([1.0], nq.QParams("int8", [1.0], axis=np.int64(0)), seed=np.int64(3))
+    nq.minmax([[1.0]], block=[1, 32])
+    nq.scalar_functions("int8").quantize("a", 1.0)  # type: ignore[arg-type]
