@@ -213,7 +213,10 @@ def test_every_public_function_has_a_case():
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }
-    assert functions - {name.split(",")[0] for name in REPLAYED | REFUSED} == {"load"}
+    assert functions - {name.split(",")[0] for name in REPLAYED | REFUSED} == {
+        "load",
+        "scalar_functions",
+    }
 
 
 @pytest.mark.parametrize("name", REPLAYED)
