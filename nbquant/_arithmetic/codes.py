@@ -7,7 +7,17 @@ import numpy as np
 
 from nbquant._arithmetic import division
 from nbquant._arithmetic.rounding import ROUNDINGS, Rounded
-from nbquant._base.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, signed
+from nbquant._base.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    INT64,
+    UINT8,
+    UINT32,
+    signed,
+    unsigned,
+)
 from nbquant._base.formats import Float, Int
 from nbquant._lanes import (
     Lanes,
@@ -19,12 +29,15 @@ from nbquant._lanes import (
     isnan,
     maximum,
     minimum,
+    saturate,
+    shrink,
     where,
 )
 from nbquant._lanes.halves import narrowed
 
 #: Adding this to a small float32 rounds it to a whole number.
 _WHOLE_IN_LOW_BITS = 1.5 * 2**23
+_ITS_BITS = 0x4B400000
 
 
 def is_wide(format: Int) -> bool:
@@ -62,8 +75,10 @@ class IntCodes:
         rounded = Rounded(level.to(self.dtype), level + 0.0, level == whole)
         if self.rounds_by_adding(x, rounding, offset):
             offset = constant(0, INT32) if offset is None else offset
-            code = (clamp(x, *self._bounds(offset)) + _WHOLE_IN_LOW_BITS).view(INT32) + offset
-            return rounded._replace(code=code.to(self.dtype))
+            bits = (maximum(x, self._bounds(offset)[0]) + _WHOLE_IN_LOW_BITS).view(INT32)
+            # The bits rise with the number, and NEON compares integers in half the instructions.
+            code = minimum(bits + (offset - _ITS_BITS), self._ends[1])
+            return rounded._replace(code=shrink(code, self.dtype))
         return rounded
 
     def rounds_by_adding(self, x: Lanes, rounding: str, offset: Lanes | None) -> bool:
@@ -118,41 +133,43 @@ class FloatCodes:
             return constant(value, dtype)
         return (constant(value, FLOAT32).view(INT32) + (self._shift << 23)).view(FLOAT32).to(dtype)
 
-    def round(self, x: Lanes, rounding: str, noise: Any, nan_sign: Lanes | None = None) -> Rounded:
-        """A NaN takes its sign from `nan_sign`: GPU arithmetic does not keep the sign of `x`."""
+    def round(self, x: Lanes, rounding: str, noise: Any, sign: Lanes | None = None) -> Rounded:
+        """`sign` has the sign of `x`, except that it decides that of a NaN."""
         format, fits = self.format, _fits_float32(self.format)
         code, magnitude = self._round_magnitude(x if fits else x.to(FLOAT64), rounding, noise)
         largest = self._shifted(format.max, magnitude.dtype)
         inside = magnitude <= largest
-        if rounding == "nearest_even" and fits and format.mantissa_bits and x.dtype == FLOAT32:
+        invalid = isnan(x)
+        is_nearest = rounding == "nearest_even" and x.dtype == FLOAT32
+        if is_nearest and fits and format.mantissa_bits:
             code, level = self._nearest_magnitude(x)
         else:
-            code, level = minimum(code, format.max_code), minimum(magnitude, largest).to(x.dtype)
-        invalid = isnan(x)
+            code = where(invalid, self.nan_code, minimum(code, format.max_code))
+            level = minimum(magnitude, largest).to(x.dtype)
         if not self.saturate:
-            overflows = ~inside & self._rounds_outward(x, rounding)
+            overflows = ~inside & ~invalid & self._rounds_outward(x, rounding)
             code = where(overflows, format.max_code + 1, code)
             level = where(overflows, math.inf if format.has_infinity else math.nan, level)
         if format.has_nan:
-            sign = x if nan_sign is None else where(invalid, nan_sign, x)
-            code, level = where(invalid, self.nan_code, code), where(invalid, math.nan, level)
+            sign, level = x if sign is None else sign, where(invalid, math.nan, level)
         else:
-            sign = where(invalid, -1.0, x)
-            code = where(invalid, format.max_code, code)
-            level = where(invalid, largest.to(x.dtype), level)
+            sign, level = where(invalid, -1.0, x), where(invalid, largest.to(x.dtype), level)
         if format.specials == "fnuz":
             sign = where(code == 0, 0.0, sign)
-        sign_bit = (sign.bits >> (8 * sign.dtype.itemsize - format.bits)).to(INT32) & self.sign_bit
-        code |= sign_bit
-        converts = rounding == "nearest_even" and self.saturate and x.dtype == FLOAT32
-        if (
-            converts
-            and not self._is_shifted
-            and format.dtype.name in current_emitter().small_floats
-        ):
-            converted = narrowed(format.dtype, x, lambda x: code).to(INT32)
-            code = where(invalid, sign_bit | self.nan_code, converted)
+        code = self._signed(code, sign)
+        converts = is_nearest and self.saturate and not self._is_shifted
+        if converts and format.dtype.name in current_emitter().small_floats:
+            nan = self._signed(constant(self.nan_code, INT32), sign)
+            code = where(invalid, nan, narrowed(format.dtype, x, lambda x: code))
         return Rounded(code, copysign(level, sign), inside & ~invalid)
+
+    def _signed(self, code: Lanes, sign: Lanes) -> Lanes:
+        if self.format.bits <= 8 and sign.dtype == FLOAT32 and current_emitter().saturates:
+            # Saturation keeps a sign, so that four vectors get theirs at once.
+            is_negative = saturate(sign.view(INT32), INT8) < 0
+            return shrink(code, UINT8) | where(is_negative, constant(self.sign_bit, UINT8), 0)
+        shifted = sign.bits >> (8 * sign.dtype.itemsize - self.format.bits)
+        return (code | shifted.to(INT32) & self.sign_bit).to(unsigned(self.format.dtype))
 
     def _round_magnitude(self, x: Lanes, rounding: str, noise: Any) -> tuple[Lanes, Lanes]:
         """The code and value of `abs(round(x))`, as if the exponent had one more value."""
@@ -174,16 +191,18 @@ class FloatCodes:
         return (binade << mantissa_bits) + whole.to(INT32), whole * step
 
     def _nearest_magnitude(self, x: Lanes) -> tuple[Lanes, Lanes]:
-        """The saturated code and value in fewer instructions.
+        """The saturated code and value in fewer instructions. NaN gets its code, and any value.
 
         Adding a power of two whose last place is the format's step rounds into the low bits.
         """
-        dropped = 23 - self.format.mantissa_bits
-        lowest = self._shift + (128 - self.format.bias) << 23
-        magnitude = minimum(abs(x), self._shifted(self.format.max, FLOAT32))
-        exponent = maximum(magnitude.view(INT32) & 0x7F800000, lowest)
+        format, dropped = self.format, 23 - self.format.mantissa_bits
+        lowest = self._shift + (128 - format.bias) << 23
+        # NaN passes the first limit. The second is what its code would be worth as a number.
+        clamped = minimum(self._shifted(format.max, FLOAT32), abs(x))
+        bits = minimum(clamped.view(INT32), lowest + ((self.nan_code << dropped) - (1 << 23)))
+        exponent = maximum(bits & 0x7F800000, lowest)
         power = (exponent + (dropped << 23)).view(FLOAT32)
-        total = magnitude + power
+        total = bits.view(FLOAT32) + power
         steps = total.view(INT32) - power.view(INT32)
         return steps + (exponent >> dropped) - (lowest >> dropped), total - power
 

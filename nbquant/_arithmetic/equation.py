@@ -75,7 +75,10 @@ class Equation:
     def quantize(self, x: Lanes) -> Rounded:
         codes, zero, rounding = self.codes, self.zero, self.method.rounding
         if isinstance(codes, FloatCodes):
-            return codes.round(self._scaled(x, zero), rounding, self.noise, nan_sign=x)
+            scaled = self._scaled(x, zero)
+            # A GPU's arithmetic does not keep the sign of a NaN.
+            sign = x if zero is None else where(isnan(scaled), x, scaled)
+            return codes.round(scaled, rounding, self.noise, sign)
         adds_afterwards = self.method.arithmetic in _ADDING_AFTERWARDS
         if not (isinstance(codes, IntCodes) and adds_afterwards and zero is not None):
             return codes.round(self._scaled(x, zero), rounding, self.noise)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, Total, from_operand
-from nbquant._base.dtypes import INT64, signed
+from nbquant._base.dtypes import INT32, INT64, signed, unsigned
 from nbquant._lanes import Lanes, isfinite, maximum, minimum, static, where
 
 
@@ -33,6 +33,10 @@ def to_float(x: Lanes) -> Lanes:
 
 def _infinity_key(dtype: np.dtype) -> int:
     return int(np.array(math.inf, dtype).view(signed(dtype)))
+
+
+def _exponent_unit(dtype: np.dtype) -> int:
+    return 1 << np.finfo(dtype).nmant
 
 
 @static
@@ -57,6 +61,53 @@ class Extremes(Step):
         extremes = tuple(where(finite, key, total.identity) for total in self.totals[:2])
         return (*extremes, (~finite).to(INT64)) if self.counting else extremes
 
+    @property
+    def sketch(self) -> Step:
+        return _ExtremeBits(self)
+
+
+@static
+class _ExtremeBits(Step):
+    """Compares bits as they are, with no keys and no test for being finite.
+
+    As signed integers, the largest bits are the highest value that is not negative. As unsigned
+    ones, they are the lowest negative value. Where either sign is missing, the value nearest to
+    zero takes its place. Adding one to the exponent wraps NaN and the infinities out of the way.
+    """
+
+    extremes: Extremes
+
+    @property
+    def totals(self) -> tuple[Total, ...]:
+        key, bits = signed(self.extremes.dtype), unsigned(self.extremes.dtype)
+        nearest = Total(bits, "min", np.iinfo(bits).max)
+        ends = Total(key, "max", np.iinfo(key).min), Total(bits, "max", 0), nearest
+        # A task has far fewer than 2**31 values in one run.
+        return (*ends, Total(INT32, "add", 0)) if self.extremes.counting else ends
+
+    @property
+    def _offset(self) -> int:
+        return _exponent_unit(self.extremes.dtype) * self.extremes.finite_only
+
+    def apply(self, site: Site, x: Lanes) -> tuple[Lanes, ...]:
+        x = x.to(self.extremes.dtype)
+        shifted = x.bits + self._offset
+        ends = shifted.view(signed(x.dtype)), shifted, abs(x).bits if self._offset else x.bits
+        return (*ends, (~isfinite(x)).to(INT32)) if self.extremes.counting else ends
+
+    def resolve(self, *totals: Lanes) -> tuple[Lanes, ...]:
+        top, bottom, nearest, *count = totals
+        (lowest, highest, *_), sign = self.extremes.totals, 1 << 8 * top.dtype.itemsize - 1
+        has_positive, has_negative = top >= self._offset, bottom >= sign + self._offset
+        lo = where(has_negative, bottom - self._offset, nearest).view(top.dtype)
+        hi = where(has_positive, top - self._offset, (nearest | sign).view(top.dtype))
+        has_any = has_positive | has_negative
+        return (
+            where(has_any, _flip_negatives(lo), lowest.identity),
+            where(has_any, _flip_negatives(hi), highest.identity),
+            *(each.to(INT64) for each in count),
+        )
+
 
 @static
 class LargestMagnitude(Step):
@@ -73,6 +124,27 @@ class LargestMagnitude(Step):
         key = abs(to_float(x)).view(signed(self.dtype))
         return (where(key < _infinity_key(self.dtype), key, 0) if self.finite_only else key,)
 
+    @property
+    def sketch(self) -> Step:
+        return _LargestShifted(self.dtype) if self.finite_only else self
+
+
+@static
+class _LargestShifted(Step):
+    """Adding one to the exponent makes NaN and the infinities negative, which spares a test."""
+
+    dtype: np.dtype
+
+    @property
+    def totals(self) -> tuple[Total, ...]:
+        return (Total(signed(self.dtype), "max", 0),)
+
+    def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
+        return (abs(to_float(x)).view(signed(self.dtype)) + _exponent_unit(self.dtype),)
+
+    def resolve(self, *totals: Lanes) -> tuple[Lanes, ...]:
+        return (maximum(totals[0] - _exponent_unit(self.dtype), 0),)
+
 
 @static
 class IntegerExtremes(Step):
@@ -85,6 +157,20 @@ class IntegerExtremes(Step):
 
     def apply(self, site: Site, x: Lanes) -> tuple[Lanes, Lanes]:
         return x, x
+
+
+@static
+class Merge(Step):
+    """Reduces the totals of a block's pieces."""
+
+    merged: tuple[Total, ...]
+
+    @property
+    def totals(self) -> tuple[Total, ...]:
+        return self.merged
+
+    def apply(self, site: Site, *values: Lanes) -> tuple[Lanes, ...]:
+        return values
 
 
 @static

@@ -59,6 +59,14 @@ class Step(Static):
     #: `apply(site, *inputs)` returns a value for each output, then a term for each total.
     apply: Callable[..., tuple[Any, ...]]
 
+    @property
+    def sketch(self) -> "Step":
+        """A step with cheaper terms, for long runs. Its `resolve` gives this one's totals."""
+        return self
+
+    def resolve(self, *totals: Lanes) -> tuple[Lanes, ...]:
+        return totals
+
 
 class Tally(Step):
     """A step that counts into `bins` int64 totals for each block.

@@ -1,48 +1,25 @@
 """What the public functions need from a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from nbquant._arithmetic.step import Step
-from nbquant._base.blocks import Grid, Order, Shape, grid_of
+from nbquant._backend.job import Array, Bags, Job, from_memory_order, is_dense
+from nbquant._backend.planner import Planner, Routine, Slot
+from nbquant._base.blocks import Grid, Order, Shape
 from nbquant._lanes.items import ItemProgram
 from nbquant._layouts.bits import RowStep
 from nbquant._layouts.encoders import OnePass
 from nbquant._layouts.layout import Layout
 
-#: A NumPy array, or a device's array with the same `shape`, `strides`, `dtype`, `ndim`, `size`,
-#: `flags.c_contiguous`, `flags.writeable`, `transpose`, `reshape` and `view`.
-Array: TypeAlias = Any
-
-
-class Job(NamedTuple):
-    """A step and its operands. Every array is dense, in the memory order of the job's grid.
-
-    The last three are named tuples of the step's choosing, which it finds again in its `Site`.
-    """
-
-    step: Step
-    #: One value for each element.
-    inputs: tuple[Array, ...]
-    outputs: tuple[Array, ...] = ()
-    #: Arrays with one value for each block, or None.
-    per_block: tuple[Array | None, ...] = ()
-    #: Arrays of one value, 64-bit ints, or None. A param of one value may stay on the host.
-    uniform: tuple[Array | int | None, ...] = ()
-    #: Ints, and arrays that the step gets whole: what a format or a scheme does not compile in.
-    operands: tuple[Array | int, ...] = ()
-
-
-class Bags(NamedTuple):
-    """The arguments of `embedding_bag`. The arrays are dense, with one axis."""
-
-    indices: Array
-    offsets: Array
-    weights: Array | None
-    mean: bool
+#: With this many routines, all are forgotten: those that are in use are soon prepared again.
+MOST_ROUTINES = 4096
+#: A routine never changes, so threads that race to prepare one may each store theirs.
+ROUTINES: dict[Hashable, Routine] = {}
 
 
 class Recording(Protocol):
@@ -64,66 +41,83 @@ class Device(ABC):
     #: Whether reading a result is free. Elsewhere it would wait for the device.
     is_host: bool
 
-    @abstractmethod
-    def run(self, job: Job, grid: Grid) -> tuple[Array, ...]:
-        """Applies the step to each element, and returns a flat array for each of its totals."""
+    planner: ClassVar[type[Planner]]
+    #: A first operand that says nothing.
+    _no_array: Array = np.empty(0)
 
-    def reduce(self, job: Job, grid: Grid, finish: Job) -> None:
-        """Runs the job, then `finish` with each block's totals as its inputs.
+    def perform(
+        self, prepare: Callable[..., Any], settings: tuple[Hashable, ...], *operands: Any
+    ) -> Any:
+        """Does the work that `prepare(planner, *settings, *slots)` plans, and returns its results.
 
-        A device overrides this to keep the totals out of memory.
+        `prepare` gets a `Slot` for each operand that is not None, and returns a slot, None, or a
+        tuple of these. It is called once for each shape, strides and dtype of the first operand, so
+        `settings` must decide the shapes and dtypes of the others, and which of them are None.
         """
-        self.run(finish._replace(inputs=self.run(job, grid)), grid_of((grid.blocks,)))
+        first = operands[0]
+        form = first.strides if self.is_host else self._placement(operands)
+        key = (prepare, settings, first.shape, first.dtype, form)
+        actions, results = ROUTINES.get(key) or self._prepare(key, prepare, settings, operands)
+        values = [self, None, *operands]
+        for action in actions:
+            values.append(action(values))
+        return results(values)
 
-    def read_totals(self, job: Job) -> list[Any]:
-        """Runs a job that has no blocks, and returns its few totals as Python numbers."""
-        totals = self.run(job, grid_of((job.inputs[0].size,)))
-        return [self.download(total).item() for total in totals]
+    def _placement(self, operands: tuple[Any, ...]) -> Hashable:
+        """Off the host: the first operand's strides, and whatever else decides the kernels."""
+        raise NotImplementedError
+
+    def _prepare(
+        self, key: Hashable, prepare: Callable[..., Any], settings: Any, operands: Any
+    ) -> Routine:
+        planner = self.planner(self, operands[0])
+        routine = planner.routine(prepare(planner, *settings, *map(planner.given, operands)))
+        if len(ROUTINES) >= MOST_ROUTINES:
+            ROUTINES.clear()
+        ROUTINES[key] = routine
+        return routine
+
+    # Each of these performs the `Planner`'s method of its name. They work out their own settings,
+    # which can take a few microseconds.
+
+    def run(self, job: Job, grid: Grid) -> tuple[Array, ...]:
+        return self._perform_one("run", (job,), grid)
 
     def run_dynamic(self, statistic: Step, choose: Job, job: Job, grid: Grid) -> None:
-        """Fills `job.per_block` from the job's own input, then runs the job.
-
-        `statistic` reduces each block, and its totals are the inputs of `choose`, whose outputs are
-        those arrays. A device overrides this to read the input from memory only once.
-        """
-        self.reduce(Job(statistic, job.inputs), grid, choose)
-        self.run(job, grid)
+        self._perform_one("run_dynamic", (statistic, choose, job), grid)
 
     def map(self, job: Job) -> None:
-        """Runs a job that has no blocks."""
-        self.run(job, grid_of((job.inputs[0].size,)))
+        self._perform_one("map", (job,))
 
-    @abstractmethod
+    def read_totals(self, job: Job) -> list[Any]:
+        return self._perform_one("read_totals", (job,))
+
     def run_items(self, program: ItemProgram, count: int, size: int, *operands: Any) -> int | None:
-        """Runs the program on `count` items of about `size` values each, in no fixed order.
+        return self._perform_one("run_items", (program, operands), count, size)
 
-        An operand is a dense array, an int or None. Returns the first item that it refused, if any.
-        """
-
-    @abstractmethod
     def transcode(
         self, step: RowStep, source: Array, destination: Array, rows: int, columns: int
     ) -> None:
-        """Runs the step on each row. The arrays are in C order, and may be empty."""
+        self._perform_one("transcode", (step, source, destination), rows, columns)
 
-    @abstractmethod
     def encode(
         self, encoder: OnePass, x: Array, data: Array | None, blocks: int, length: int
     ) -> int | None:
-        """Encodes consecutive blocks, or only checks them if `data` is None.
+        return self._perform_one("encode", (encoder, x, data), blocks, length)
 
-        Returns the number of the first block that is not valid, if there is one.
-        """
-
-    @abstractmethod
     def embedding_bag(
         self, layout: Layout, data: Array, bags: Bags, y: Array, length: int, blocks_per_row: int
-    ) -> bool:
-        """Sums with `layout.accumulate`, in order from 0. A mean multiplies by `1 / count`.
+    ) -> int | None:
+        indices, offsets, weights, mean = bags
+        dtypes = indices.dtype, offsets.dtype, None if weights is None else weights.dtype
+        # Each batch has another number of indices, so a routine serves all up to twice as many.
+        form = y.shape, dtypes, indices.size.bit_length()
+        settings = (layout, mean, length, blocks_per_row, form)
+        return self.perform(_plan_bags, settings, data, y, indices, offsets, weights)
 
-        Returns whether every index and offset was valid. Those that are not are never followed.
-        `y` is not empty, and if `data` is, so is every bag.
-        """
+    def _perform_one(self, method: str, arguments: tuple[Any, ...], *sizes: Hashable) -> Any:
+        operands = [self._no_array]
+        return self.perform(_call, (method, _outline(arguments, operands), sizes), *operands)
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: np.dtype) -> Array:
@@ -174,9 +168,9 @@ class Device(ABC):
     def lend(self, array: Array) -> None:  # noqa: B027
         """Readies an array from an earlier call for the next work of the caller's library."""
 
-    def for_tracing(self, array: Array) -> Any:
-        """The array as something that `torch.compile` can read, if this device has such a thing."""
-        return array
+    def for_tracing(self, arrays: tuple[Array | None, ...]) -> tuple[Any, ...]:
+        """The arrays as things that `torch.compile` can read, if this device has such."""
+        return tuple(arrays)
 
     def empty(self, shape: Shape, dtype: np.dtype, order: Order = None) -> Array:
         if order is None:
@@ -216,12 +210,37 @@ class Device(ABC):
         return fetched
 
 
-def is_dense(array: Array, order: Order) -> bool:
-    return bool((array if order is None else array.transpose(order)).flags.c_contiguous)
+def _plan_bags(
+    planner: Planner, layout: Layout, mean: bool, length: int, per_row: int, _: Any, *slots: Any
+) -> Slot:
+    data, y, indices, offsets, weights = slots
+    indices, weights = (slot and replace(slot, is_ragged=True) for slot in (indices, weights))
+    bags = Bags(indices, offsets, weights, mean)
+    return planner.embedding_bag(layout, data, bags, y, length, per_row)
 
 
-def from_memory_order(array: Array, order: Order) -> Array:
-    """The inverse of `array.transpose(order)`."""
-    if order is None:
-        return array
-    return array.transpose(tuple(order.index(axis) for axis in range(len(order))))
+def _outline(items: tuple[Any, ...], operands: list[Any]) -> tuple[Any, ...]:
+    """Moves the arrays and ints of nested tuples to `operands`, and describes the whole."""
+    outline: list[Any] = [type(items)]
+    for item in items:
+        if isinstance(item, tuple):
+            item = _outline(item, operands)
+        elif type(item) is int:
+            operands.append(item)
+            item = (Slot,)
+        elif hasattr(item, "strides"):
+            operands.append(item)
+            item = (Slot, item.shape, item.dtype)
+        outline.append(item)
+    return tuple(outline)
+
+
+def _filled(outline: Any, slots: Iterator[Slot]) -> Any:
+    if not isinstance(outline, tuple):
+        return outline
+    kind, *items = outline
+    return next(slots) if kind is Slot else tuple.__new__(kind, [_filled(i, slots) for i in items])
+
+
+def _call(planner: Planner, method: str, outline: Any, sizes: Any, _: Slot, *slots: Slot) -> Any:
+    return getattr(planner, method)(*_filled(outline, iter(slots)), *sizes)

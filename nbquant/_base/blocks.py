@@ -30,6 +30,8 @@ class Granularity(NamedTuple):
 
     @classmethod
     def checked(cls, axis: Any, block: Any) -> Granularity:
+        if axis is None and block is None:
+            return TENSOR
         if axis is not None:
             axis = checks.integer("axis", axis)
         if isinstance(block, tuple | list):

@@ -13,10 +13,14 @@ MappingName: TypeAlias = Literal["affine", "symmetric", "float"]
 ScaleRule: TypeAlias = Literal["floor", "ceil", "even", "rceil"]
 Specials: TypeAlias = Literal["ieee", "fn", "fnuz", "none"]
 LayoutName: TypeAlias = Literal[
-    "rowwise8", "rowwise4", "rowwise2", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "mxfp4"
-]
+    "rowwise8", "rowwise4", "rowwise2", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "mxfp4",
+    "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs",
+]  # fmt: skip
 #: A layout's name, also as GGUF spells it.
-LayoutLike: TypeAlias = Literal[LayoutName, "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4"]
+LayoutLike: TypeAlias = Literal[
+    LayoutName, "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4",
+    "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS",
+]  # fmt: skip
 Integer: TypeAlias = int | np.integer
 BlockLike: TypeAlias = Integer | Sequence[Integer | None] | None
 ClipMethod: TypeAlias = Literal["mse", "percentile", "entropy"]

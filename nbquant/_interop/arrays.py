@@ -1,12 +1,15 @@
 """Turns whatever a caller passes into arrays that kernels can use, and results back."""
 
+import sys
 from collections import UserList, deque
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from nbquant._backend.device import Array, Device, from_memory_order, is_dense
+from nbquant._backend.device import Device
+from nbquant._backend.job import Array, from_memory_order, is_dense, memory_order
+from nbquant._backend.planner import Planner, Slot
 from nbquant._base import checks
 from nbquant._base.blocks import Granularity, Grid, Order, Shape, grid_of
 from nbquant._base.checks import is_instance
@@ -71,7 +74,9 @@ def _with_items_taken(name: str, items: Any, depth: int = 1) -> Any:
 
 def lazy_version(value: Any) -> Any:
     """The module that knows the chunks of `value` if it is a Dask array, else None."""
-    if type(value) is not np.ndarray and is_instance(value, "dask.array", "Array"):
+    if type(value) is np.ndarray or "dask.array" not in sys.modules:
+        return None
+    if is_instance(value, "dask.array", "Array"):
         from nbquant._interop import dask
 
         return dask
@@ -80,7 +85,12 @@ def lazy_version(value: Any) -> Any:
 
 def take_typed(name: str, value: Any, dtypes: Collection[np.dtype]) -> tuple[Device, Array]:
     """Like `take`, for an array of one of `dtypes`, which comes back in native byte order."""
-    device, array = take(name, value, FLOAT64 if FLOAT64 in dtypes else INT64)
+    if type(value) is np.ndarray and value.dtype in dtypes:
+        return HOST, value
+    if library := library_of(value):
+        device, array = library.take(name, value)
+    else:
+        device, array = take(name, value, FLOAT64 if FLOAT64 in dtypes else INT64)
     if array.dtype in dtypes:
         return device, array
     if not array.dtype.isnative and array.dtype.newbyteorder("=") in dtypes:
@@ -105,6 +115,33 @@ def export_copy(device: Device, array: Array) -> Any:
     return device.export(device.clone(array))
 
 
+def result_dtype(dtype: Any, out: Any) -> np.dtype:
+    """The dtype of real results: the one asked for, else that of `out`, else float32."""
+    if dtype is None and out is None:
+        return FLOAT32
+    if dtype is None:
+        like = take("out", out)[1].dtype if hasattr(out, "dtype") else FLOAT32
+        dtype = like if like in COMPUTE_DTYPE else FLOAT32
+    return checks.dtype("dtype", dtype, COMPUTE_DTYPE)
+
+
+def per_block(values: Array, grid: Grid, order: Order, *each: int) -> Array:
+    """A value (or `each` values) for each block in memory order, viewed in a scale's shape."""
+    if order is not None:
+        order = (*order, *range(len(order), len(order) + len(each)))
+        shape = (*grid.block_shape, *each)
+        values = from_memory_order(values.reshape(tuple(shape[axis] for axis in order)), order)
+    return values.reshape((*grid.scale_shape, *each))
+
+
+def plan_per_block(planner: Planner, values: Slot, grid: Grid, order: Order) -> Slot:
+    """`per_block` in a routine, which takes no time for an array of the right shape in C order."""
+    if order is None and values.shape == grid.scale_shape:
+        return values
+    like = Slot(values.index, grid.scale_shape, values.dtype)
+    return planner.later(lambda _, array: per_block(array, grid, order), values, like=like)
+
+
 class Source:
     """The main input of a call. It decides the device, the memory order and the result's type."""
 
@@ -119,11 +156,20 @@ class Source:
         dense: bool = True,
     ) -> None:
         """`keep_order=False` asks for C order. `dense=False` leaves any copy to the caller."""
-        self.device, array = take_typed(name, value, dtypes)
+        self._adopt(*take_typed(name, value, dtypes), keep_order, dense)
+
+    @classmethod
+    def around(cls, device: Device, array: Array) -> Self:
+        """For an input that was already taken."""
+        source = cls.__new__(cls)
+        source._adopt(device, array, True, True)  # noqa: SLF001
+        return source
+
+    def _adopt(self, device: Device, array: Array, keep_order: bool, dense: bool) -> None:
+        self.device = device
         self.order: Order = None
         if dense and not array.flags.c_contiguous:
-            if keep_order:
-                self.order = tuple(sorted(range(array.ndim), key=lambda i: -abs(array.strides[i])))
+            self.order = memory_order(array) if keep_order else None
             array = self.device.dense(array, self.order)
         self.array = array
         self._inputs = [array]
@@ -155,18 +201,13 @@ class Source:
         self._inputs.append(self.device.dense(array))
         return self._inputs[-1]
 
-    def result_dtype(self, dtype: Any, out: Any) -> np.dtype:
-        """The dtype of real results: the one asked for, else that of `out`, else float32."""
-        if dtype is None:
-            like = take("out", out)[1].dtype if hasattr(out, "dtype") else FLOAT32
-            dtype = like if like in COMPUTE_DTYPE else FLOAT32
-        return checks.dtype("dtype", dtype, COMPUTE_DTYPE)
-
     def result(self, dtype: np.dtype, out: Any = None, shape: Shape | None = None) -> Array:
         """Where the kernel should write its result, which `deliver` then hands over.
 
         Without `shape` the work is element by element, so `out` may be an input.
         """
+        if out is None and self.order is None:
+            return self.device.allocate(self.array.shape if shape is None else shape, dtype)
         elementwise = shape is None
         shape = self.array.shape if shape is None else shape
         if out is not None:
@@ -185,19 +226,8 @@ class Source:
             library.wrote(out)
         return out
 
-    def empty_per_block(self, dtype: np.dtype, grid: Grid) -> Array:
-        """An array in a scale's shape, whose memory has the blocks in their own order."""
-        if self.order is None:
-            return self.device.allocate(grid.scale_shape, dtype)
-        return self.per_block(self.device.allocate((grid.blocks,), dtype), grid)
-
     def per_block(self, flat: Array, grid: Grid, *each: int) -> Array:
-        """A value (or `each` values) for each block in memory order, viewed in a scale's shape."""
-        if self.order is not None:
-            order = (*self.order, *range(len(self.order), len(self.order) + len(each)))
-            shape = (*grid.block_shape, *each)
-            flat = from_memory_order(flat.reshape(tuple(shape[axis] for axis in order)), order)
-        return flat.reshape((*grid.scale_shape, *each))
+        return per_block(flat, grid, self.order, *each)
 
     def _checked_out(self, out: Any, dtype: np.dtype, shape: Shape) -> Array:
         library = library_of(out)

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from nbquant._backend import dlpack
-from nbquant._backend.device import Array, Device
+from nbquant._backend.device import Device
 from nbquant._backend.dlpack import export_through, from_dlpack_of
+from nbquant._backend.job import Array
 from nbquant._base.blocks import Shape
 from nbquant._base.checks import is_instance
 from nbquant._base.dtypes import UINT8, is_small_float, unsigned
@@ -85,6 +86,17 @@ class Torch(Library):
         with self._checks.unintercepted(name, value):
             return self._view(name, value)
 
+    def is_watched(self, tensor: Any) -> bool:
+        """Whether a subclass, a tracer, a transform or a mode would see an operator on it."""
+        return type(tensor) not in self._checks.ordinary_types or self._checks.is_intercepted()
+
+    def take_contiguous(self, tensor: Any) -> tuple[Device, Array] | None:
+        """For a tensor that is not watched. None if it has gaps, or `take` would refuse it."""
+        try:
+            return self._view("x", tensor) if tensor.is_contiguous() else None
+        except (TypeError, ValueError, RuntimeError):
+            return None
+
     def _view(self, name: str, tensor: Any) -> tuple[Device, Array]:
         tensor = self._checks.plain(name, tensor)
         dtype = tensor.dtype
@@ -122,6 +134,8 @@ class Torch(Library):
 
     def _export(self, array: np.ndarray) -> Any:
         dtype = array.dtype
+        if dtype.isbuiltin == 1:
+            return self._from_numpy(array)
         if dtype in self._exports:
             bits, own = self._exports[dtype]
             return self._from_numpy(array.view(bits)).view(own)
@@ -212,8 +226,12 @@ def library_of(value: Any) -> Library | None:
     return _library(_TorchProxy if is_instance(value, "torch.fx", "Proxy") else Library)
 
 
+def torch_library() -> Torch:
+    return _library(Torch)
+
+
 @functools.cache
-def _library(kind: type[Library]) -> Library:
+def _library(kind: type[Library]) -> Any:
     return kind()
 
 

@@ -25,6 +25,8 @@ from nbquant._lanes.values import (
     maximum,
     minimum,
     rint,
+    saturate,
+    shrink,
     trunc,
     where,
 )
@@ -52,7 +54,9 @@ __all__ = [
     "minimum",
     "register_emitter",
     "rint",
+    "saturate",
     "scratch",
+    "shrink",
     "static",
     "traced",
     "trunc",

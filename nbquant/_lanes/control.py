@@ -4,7 +4,7 @@ A traced body runs once, while the kernel compiles. A value that a loop or a bra
 live in a `Variable`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -83,6 +83,19 @@ def pieces(start: Lanes, stop: Lanes, width: int) -> Iterator[tuple[Lanes, Lanes
         at.set(_advanced(at.get(), width))
     with when(at.get() < stop):
         yield at.get(), stop - at.get()
+
+
+def narrowing_pieces(
+    start: Lanes, stop: Lanes, widths: Sequence[int]
+) -> Iterator[tuple[Lanes, int, Lanes | None]]:
+    """Like `pieces`, with as many of each width as fit, the widest first. It also gives that."""
+    at = Variable(start)
+    for width in widths[:-1]:
+        for _ in loop_while(lambda: _advanced(at.get(), width) <= stop):  # noqa: B023
+            yield at.get(), width, None
+            at.set(_advanced(at.get(), width))
+    for first, count in pieces(at.get(), stop, widths[-1]):
+        yield first, widths[-1], count
 
 
 def _advanced(index: Lanes, step: Lanes | int) -> Lanes:

@@ -17,6 +17,10 @@ class Emitter:
     converts_half = False
     #: The 8-bit floats that `narrow` has an instruction for.
     small_floats: Collection[str] = ()
+    #: Whether `saturate` takes about one instruction for each vector.
+    saturates = False
+    #: Whether it takes even fewer than dropping the high bits does.
+    packs = False
     #: Whether a float quotient is one instruction.
     has_divider = True
     #: Whether the compiler may unroll loops.
@@ -82,6 +86,10 @@ class Emitter:
             return portable()
         half = self.builder.fptrunc(x, _like(x, ir.HalfType()))
         return self.builder.bitcast(half, _like(x, ir.IntType(16)))
+
+    def saturate(self, words: Any, bits: int, signed: bool, portable: Callable[[], Any]) -> Any:
+        """The integer of 8 or 16 bits that is nearest to each int32. `portable` also emits it."""
+        return portable()
 
     def table_lanes(self, width: int) -> int:
         """The most entries that `permute` takes for that many indices: 0, or a power of two."""

@@ -71,9 +71,10 @@ class Items:
         self._width = width
         self._scratch_bytes = 0
 
-    def variable(self, initial: float, dtype: np.dtype) -> Variable:
+    def variable(self, initial: Lanes | float, dtype: np.dtype) -> Variable:
         """A number for each item, which a loop may change."""
-        return Variable(constant(initial, dtype).broadcast(self._width))
+        lanes = initial.to(dtype) if isinstance(initial, Lanes) else constant(initial, dtype)
+        return Variable(lanes.broadcast(self._width))
 
     def scratch(self, dtype: np.dtype, length: int) -> Cells:
         """Uninitialized."""
@@ -96,13 +97,15 @@ class Items:
         *,
         stride: Lanes | None = None,
         start: Lanes | int = 0,
+        period: Lanes | None = None,
     ) -> Cells:
         """`length` values of each item's row, from `start` on, as `dtype`.
 
         A row has `stride` values, or else `length`. What lies past its end reads as 0.
+        With a `period`, the array has only that many rows, which the items take in turn.
         """
         cells = self.scratch(dtype, length)
-        rows, whole = self._rows(length, stride, start), length - length % self._width
+        rows, whole = self._rows(length, stride, start, period), length - length % self._width
 
         def read_square(at: Lanes, columns: int) -> None:
             count = self._count(columns, stride, at + start)
@@ -145,11 +148,14 @@ class Items:
             return clamp(as_index(stride) - at, 0, columns)
         return None if columns == self._width else as_index(columns)
 
-    def _rows(self, length: int, stride: Lanes | None, start: Lanes | int) -> list[Lanes]:
+    def _rows(
+        self, length: int, stride: Lanes | None, start: Lanes | int, period: Lanes | None = None
+    ) -> list[Lanes]:
         if stride is None and not (isinstance(start, int) and start == 0):
             raise TypeError("a start needs a stride")
         step = length if stride is None else stride
-        return [self.index[lane] * step + start for lane in range(self._width)]
+        index = self.index if period is None else self.index % period.to(INT64)
+        return [index[lane] * step + start for lane in range(self._width)]
 
 
 def _transposed(rows: list[Lanes]) -> list[Lanes]:

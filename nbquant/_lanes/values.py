@@ -118,6 +118,10 @@ class Lanes:
         order = constant(picks, INT32).value
         return Lanes(builder.shuffle_vector(self.value, self.value, order), self.dtype)
 
+    def known_integer(self) -> int | None:
+        """One lane's value, if it is a constant of the trace."""
+        return int(self.value.constant) if isinstance(self.value, ir.Constant) else None
+
     def broadcast(self, width: int) -> Lanes:
         if self.width == width:
             return self
@@ -224,6 +228,26 @@ def maximum(x: Lanes, bound: Operand) -> Lanes:
 def clamp(x: Lanes, lowest: Operand, highest: Operand) -> Lanes:
     """NaN becomes `lowest`."""
     return minimum(maximum(x, lowest), highest)
+
+
+def saturate(x: Lanes, dtype: np.dtype) -> Lanes:
+    """Converts int32 to the nearest integer of 8 or 16 bits."""
+    limits = np.iinfo(dtype)
+    return _narrowed(x, dtype, lambda: clamp(x, limits.min, limits.max).to(dtype))
+
+
+def shrink(x: Lanes, dtype: np.dtype) -> Lanes:
+    """`x.to(dtype)` for int32 that are known to fit, which x86 does in fewer instructions."""
+    return _narrowed(x, dtype, lambda: x.to(dtype)) if current_emitter().packs else x.to(dtype)
+
+
+def _narrowed(x: Lanes, dtype: np.dtype, portable: Callable[[], Lanes]) -> Lanes:
+    if x.dtype != INT32 or dtype.itemsize > 2:
+        raise TypeError(f"only int32 is narrowed, to 8 or 16 bits: not {x.dtype} to {dtype}")
+    emitter, bits = current_emitter(), 8 * dtype.itemsize
+    return Lanes(
+        emitter.saturate(x.value, bits, dtype.kind == "i", lambda: portable().value), dtype
+    )
 
 
 def _math(name: str) -> Callable[..., Lanes]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from nbquant._arithmetic.statistics import Extremes
 from nbquant._arithmetic.step import Step
-from nbquant._base.dtypes import FLOAT32, UINT8
-from nbquant._lanes import Buffer, Lanes, Static, static
+from nbquant._base.dtypes import FLOAT32, INT32, UINT8
+from nbquant._lanes import Buffer, Lanes, Static, shrink, static
 from nbquant._lanes.control import loop
 from nbquant._lanes.halves import NARROW
 from nbquant._lanes.items import Cells, ItemProgram, Items
@@ -39,11 +39,14 @@ class OnePass(Encoder):
     """Measures a block, then codes each value on its own, at the speed of memory. In float32:
 
     - `choose(*totals)` makes a `Choice` from the totals of `statistic`;
-    - `code(x, *params)` is a value's code, an integer that fits the layout's bits.
+    - `code(x, *params)` is a value's code, an unsigned number that fits the layout's bits,
+      as int32 or as a byte.
     """
 
     #: Its `Site.position` counts from the start of the block.
     statistic: ClassVar[Step] = Extremes(FLOAT32, False)
+    #: A cheaper step, whose `resolve` gives the totals of `statistic`, and whether they are right.
+    guess: ClassVar[Step | None] = None
     choose: ClassVar[Callable[..., Choice]]
     code: ClassVar[Callable[..., Lanes]]
 
@@ -59,22 +62,23 @@ class OnePass(Encoder):
         (name, lowest), *higher = self.layout.codes
         runs = self.layout.runs(at)
         codes = [self.code(x.load(index, width, count).to(FLOAT32), *params) for index in runs]
+        low = [code & lowest.mask for code in codes] if higher else codes
         if lowest.run == 1:
-            store_bits(places[name], at, codes[0], lowest.bits, count)
+            store_bits(places[name], at, _as_bytes(low[0]), lowest.bits, count)
         else:
-            places[name].store(at, _joined(codes, lowest), count)
+            places[name].store(at, _as_bytes(_joined(low, lowest)), count)
         for name, field in higher:
             if field.run > 1:
                 raise TypeError(f"only a Search can write {name}, whose bytes span several pieces")
             for index, code in zip(runs, codes, strict=True):
-                store_bits(places[name], index, code >> field.shift, field.bits, count)
+                store_bits(places[name], index, _as_bytes(code) >> field.shift, field.bits, count)
 
 
 class Fit(NamedTuple):
     """What a `Search` makes of a block."""
 
-    #: For each field of the layout's header, a number or the `Cells` of an array.
-    header: Mapping[str, Lanes | Cells]
+    #: For each field of the layout's header, a number or those of an array.
+    header: Mapping[str, Lanes | list[Lanes]]
     #: An integer for each value.
     codes: Cells
     #: False if the block has a value that is not finite, or a field overflows: nothing else checks.
@@ -86,16 +90,25 @@ class Search(Encoder, ItemProgram):
 
     can_refuse = True
 
-    def fit(self, items: Items, x: Cells) -> Fit:
-        """`x` is the block, in float32."""
+    def fit(self, items: Items, x: Cells, importance: Cells | None) -> Fit:
+        """`x` is the block. Both are float32, and may be overwritten."""
         raise NotImplementedError
 
-    def run(self, items: Items, x: Buffer, data: Buffer | None) -> Lanes:
-        if self.layout.block is None:
+    def run(
+        self,
+        items: Items,
+        x: Buffer,
+        data: Buffer | None,
+        importance: Buffer | None,
+        per_row: Lanes,
+    ) -> Lanes:
+        """`importance` is for one row, of `per_row` blocks."""
+        if (block := self.layout.block) is None:
             raise TypeError("a Search needs a layout whose block has a fixed length")
-        fit = self.fit(items, items.read(x, self.layout.block, FLOAT32))
+        own = None if importance is None else items.read(importance, block, FLOAT32, period=per_row)
+        fit = self.fit(items, items.read(x, block, FLOAT32), own)
         if data is not None:
-            items.write(data, self._bytes(items, fit, self.layout.block))
+            items.write(data, self._bytes(items, fit, block))
         return fit.valid
 
     def _bytes(self, items: Items, fit: Fit, block: int) -> Cells:
@@ -106,14 +119,14 @@ class Search(Encoder, ItemProgram):
             if isinstance(field, Codes):
                 size = block // field.per_byte
                 for byte in loop(0, size):
-                    codes = [fit.codes[i] >> field.shift for i in field.values_in(byte)]
+                    codes = [
+                        fit.codes[i] >> field.shift & field.mask for i in field.values_in(byte)
+                    ]
                     data[byte + at] = _joined(codes, field)
             else:
                 (dtype, length), given = self.layout.header[name], fit.header[name]
                 size = length * dtype.itemsize
-                numbers = (
-                    [given[i] for i in range(given.length)] if isinstance(given, Cells) else [given]
-                )
+                numbers = given if isinstance(given, list) else [given]
                 if len(numbers) != length:
                     raise ValueError(f"a fit must have {length} for {name}, not {len(numbers)}")
                 parts = [part for number in numbers for part in _bytes_of(number, dtype)]
@@ -123,11 +136,13 @@ class Search(Encoder, ItemProgram):
         return data
 
 
+def _as_bytes(codes: Lanes) -> Lanes:
+    return shrink(codes, UINT8) if codes.dtype == INT32 else codes.to(UINT8)
+
+
 def _joined(codes: list[Lanes], field: Codes) -> Lanes:
-    """The byte that holds these codes' lowest bits. What lies above it is not cleared."""
-    *lower, last = codes
-    parts = [code & field.mask for code in lower] + [last]
-    return functools.reduce(operator.or_, (code << i * field.bits for i, code in enumerate(parts)))
+    """The byte that holds these codes, each of which fits the field."""
+    return functools.reduce(operator.or_, (code << i * field.bits for i, code in enumerate(codes)))
 
 
 def _bytes_of(number: Lanes, dtype: np.dtype) -> list[Lanes]:

@@ -15,31 +15,32 @@ from nbquant._arithmetic.statistics import LargestMagnitude, to_float
 from nbquant._arithmetic.step import Site, Step, Total
 from nbquant._base.dtypes import FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, UINT32
 from nbquant._base.formats import Codebook
-from nbquant._lanes import Lanes, Table, clamp, constant, isfinite, maximum, static, where
+from nbquant._lanes import Lanes, Table, clamp, constant, isfinite, maximum, shrink, static, where
 from nbquant._lanes.halves import round_to
 from nbquant._layouts.encoders import Choice, OnePass
 from nbquant._layouts.layout import Header, Layout
+from nbquant._layouts.levels import Graded, Levels, Signed, Uneven, centered, from_zero
 from nbquant._layouts.record import Codes, Record
 
 _NIBBLES = Codes(4, run=16)
 _CODES = {4: {"low": _NIBBLES}, 5: {"high": Codes(1, shift=4), "low": _NIBBLES}}
+#: LLVM would take two instructions to clamp at +0.
+_LOWEST = -0.0
 _E2M1 = Codebook([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 @static
-class Q8(Layout):
+class Q8(Graded):
     block = 32
+    levels = Signed(-127, 127)
 
     @property
     def record(self) -> Record:
         return {"scale": FLOAT16, "codes": Codes(8)}
 
-    def value(self, code: Lanes, header: Header, index: Lanes) -> Lanes:
-        return code.view(INT8).to(FLOAT32) * header.scale
-
 
 @static
-class Centered(Layout):
+class Centered(Graded):
     """`q4_0` and `q5_0`."""
 
     bits: int
@@ -49,23 +50,36 @@ class Centered(Layout):
     def record(self) -> Record:
         return {"scale": FLOAT16, **_CODES[self.bits]}
 
-    def value(self, code: Lanes, header: Header, index: Lanes) -> Lanes:
-        return (code.to(FLOAT32) - (1 << self.bits - 1)) * header.scale
+    @property
+    def levels(self) -> Levels:
+        return centered(self.bits)
 
 
 @static
-class Offset(Layout):
+class Offset(Graded):
     """`q4_1` and `q5_1`."""
 
     bits: int
     block = 32
+    has_minimum = True
 
     @property
     def record(self) -> Record:
         return {"scale": FLOAT16, "minimum": FLOAT16, **_CODES[self.bits]}
 
-    def value(self, code: Lanes, header: Header, index: Lanes) -> Lanes:
-        return code.to(FLOAT32) * header.scale + header.minimum
+    @property
+    def levels(self) -> Levels:
+        return from_zero(self.bits)
+
+
+@static
+class Iq4Nl(Graded):
+    block = 32
+    levels = Uneven()
+
+    @property
+    def record(self) -> Record:
+        return {"scale": FLOAT16, "codes": _NIBBLES}
 
 
 @static
@@ -102,7 +116,8 @@ class Q8Encoder(OnePass):
         return _choice(to_float(magnitude) / 127)
 
     def code(self, x: Lanes, inverse: Lanes) -> Lanes:
-        return ROUNDINGS["nearest_away"].whole(clamp(x * inverse, -127, 127), None).to(INT32)
+        whole = ROUNDINGS["nearest_away"].whole(clamp(x * inverse, -127, 127), None)
+        return shrink(whole.to(INT32), INT8).bits
 
 
 @static
@@ -119,10 +134,28 @@ class FirstPeak(Step):
 
 
 @static
+class AnyPeak(Step):
+    """`FirstPeak` in 32 bits, without a place. That only matters if both signs reach the peak."""
+
+    @property
+    def totals(self) -> tuple[Total, ...]:
+        return Total(INT32, "max", -1), Total(UINT32, "max", 0)
+
+    def apply(self, site: Site, x: Lanes) -> tuple[Lanes, Lanes]:
+        return x.view(INT32), x.bits
+
+    def resolve(self, *totals: Lanes) -> tuple[Lanes, ...]:
+        # Each magnitude is negative if no value has that sign.
+        positive, negative = totals[0], (totals[1] ^ 1 << 31).view(INT32)
+        key = maximum(positive, negative).to(INT64) << 32 | (negative > positive).to(INT64)
+        return key, positive != negative
+
+
+@static
 class CenteredEncoder(OnePass):
     """The value of the largest magnitude gets code 0, whatever its sign."""
 
-    statistic = FirstPeak()
+    statistic, guess = FirstPeak(), AnyPeak()
 
     def choose(self, key: Lanes) -> Choice:
         peak = ((key >> 32).to(UINT32) | key.to(UINT32) << 31).view(FLOAT32)
@@ -130,7 +163,7 @@ class CenteredEncoder(OnePass):
 
     def code(self, x: Lanes, inverse: Lanes) -> Lanes:
         levels = 1 << self.layout.code_bits
-        return clamp(x * inverse + (levels // 2 + 0.5), 0, levels - 1).to(INT32)
+        return clamp(x * inverse + (levels // 2 + 0.5), _LOWEST, levels - 1).to(INT32)
 
 
 @static
@@ -140,7 +173,7 @@ class OffsetEncoder(OnePass):
         return _choice((to_float(hi) - to_float(lo)) / steps, minimum=to_float(lo))
 
     def code(self, x: Lanes, inverse: Lanes, lo: Lanes) -> Lanes:
-        return clamp((x - lo) * inverse + 0.5, 0, (1 << self.layout.code_bits) - 1).to(INT32)
+        return clamp((x - lo) * inverse + 0.5, _LOWEST, (1 << self.layout.code_bits) - 1).to(INT32)
 
 
 @static

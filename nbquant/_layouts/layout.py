@@ -105,9 +105,13 @@ class Layout(Static):
                 at += dtype.itemsize * count
         return places
 
-    def load_header(self, places: Places) -> Header:
-        numbers = [name for name, field in self.record.items() if isinstance(field, np.dtype)]
-        return Header(**{n: places[n].load(0) if n in numbers else places[n] for n in self.header})
+    def load_header(self, places: Places, width: int = 1) -> Header:
+        """Each number fills `width` lanes."""
+        fields: dict[str, Any] = {name: places[name] for name in self.header}
+        for name, field in self.record.items():
+            if isinstance(field, np.dtype):
+                fields[name] = places[name].load(0).broadcast(width)
+        return Header(**fields)
 
     def load_codes(self, places: Places, at: Lanes, width: int, count: Lanes | None) -> list[Lanes]:
         """A piece's uint8 codes: a vector for each of its `runs`."""

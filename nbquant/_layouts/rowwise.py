@@ -1,8 +1,8 @@
 """The row-wise embedding tables of Caffe2 and PyTorch: a row's codes, then its scale and bias."""
 
 from nbquant._arithmetic.statistics import to_float
-from nbquant._base.dtypes import FLOAT16, FLOAT32, INT32
-from nbquant._lanes import Lanes, clamp, fma, isfinite, rint, static, where
+from nbquant._base.dtypes import FLOAT16, FLOAT32, INT32, UINT8
+from nbquant._lanes import Lanes, fma, isfinite, minimum, rint, saturate, static, where
 from nbquant._lanes.halves import round_to
 from nbquant._layouts.encoders import Choice, OnePass
 from nbquant._layouts.layout import Header, Layout
@@ -35,7 +35,9 @@ def _range(lo: Lanes, hi: Lanes) -> tuple[Lanes, Lanes]:
 
 class _Encoder(OnePass):
     def code(self, x: Lanes, bias: Lanes, inverse: Lanes) -> Lanes:
-        return rint(clamp((x - bias) * inverse, 0, (1 << self.layout.code_bits) - 1)).to(INT32)
+        # A float16 bias is within 16 of the lowest value, so even the smallest scale fits int32.
+        code = saturate(rint((x - bias) * inverse).to(INT32), UINT8)
+        return minimum(code, (1 << self.layout.code_bits) - 1)
 
 
 @static

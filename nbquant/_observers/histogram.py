@@ -8,7 +8,8 @@ from typing import Any, cast
 import numpy as np
 
 from nbquant._arithmetic.histogram import HISTOGRAM_UNIT, Add, Histogram, Range, Rebin, Widening
-from nbquant._backend.device import Array, Device, Job
+from nbquant._backend.device import Device
+from nbquant._backend.job import Array, Job
 from nbquant._base import checks
 from nbquant._base.blocks import Granularity, Grid, Shape, grid_of
 from nbquant._base.dtypes import INT64

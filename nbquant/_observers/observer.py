@@ -13,18 +13,24 @@ from typing import Any, Self
 import numpy as np
 
 from nbquant._arithmetic.scales import middle
-from nbquant._arithmetic.statistics import Averaging, Extremes, Observe
-from nbquant._arithmetic.step import as_operand
-from nbquant._backend.device import Array, Device, Job
+from nbquant._backend.device import Device
+from nbquant._backend.job import Array
 from nbquant._base import checks
 from nbquant._base.blocks import Grid, Shape, grid_of
-from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
+from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, INT64
 from nbquant._base.eager import eager
 from nbquant._base.typing import Operand
-from nbquant._interop.arrays import Source, check_same_device, export_copy, lazy_version, take_typed
+from nbquant._interop.arrays import (
+    Source,
+    check_same_device,
+    export_copy,
+    lazy_version,
+    take_typed,
+)
 from nbquant._observers.ledger import Ledger
-from nbquant._observers.state import State, checked_state
-from nbquant._ops.choose import scales_from_range
+from nbquant._observers.routines import plan_training, plan_union, plan_update
+from nbquant._observers.state import State, check_same_blocks, checked_state
+from nbquant._ops.choosing import scales_from_range
 from nbquant._values.qparams import QParams, qparams_from
 from nbquant._values.scheme import Scheme, recipe_of
 from nbquant.cpu._device import HOST
@@ -71,26 +77,32 @@ class Observer:
         Returns the observer. Raises `ValueError` if `x` gives scales of another shape than before.
         """
         observed = self._observed_lazily if lazy_version(x) else self._observed
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            device, state, skipped = observed(x)
-            if skipped:
-                message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-            self._ledger.store(device, state, self._empty_state)
+        with self._lock():
+            self._store(*observed(x))
         return self
+
+    def _lock(self) -> threading.Lock:
+        process = os.getpid()
+        return self._locks.get(process) or self._locks.setdefault(process, threading.Lock())
+
+    def _store(self, device: Device, state: State | None, skipped: int) -> None:
+        if skipped:
+            message = f"{type(self).__name__} skipped {skipped} NaN or infinite values"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        self._ledger.store(device, state, self._empty_state)
 
     @eager
     def _observed(self, x: Any) -> tuple[Device, State | None, int]:
         """The device and the state after a batch, and how many of its values to warn of."""
-        source = Source("x", x)
-        device, grid = source.device, source.grid(recipe_of(self._scheme).granularity)
+        source, granularity = Source("x", x), recipe_of(self._scheme).granularity
+        device, grid = source.device, grid_of(source.array.shape, granularity, source.order)
         if not grid.size:
             return self._ledger.device, self._ledger.state, 0
-        state = self._state_for(device, grid.scale_shape, "x")
-        totals = device.run(Job(Extremes(source.compute_dtype, True, True), (source.array,)), grid)
-        batch = State(*(device.dense(source.per_block(total, grid)) for total in totals))
-        updated = self._after_batch(state, self._observe(device, state, batch), source, grid)
-        return device, updated, int(batch.nonfinite.sum()) if device.is_host else 0
+        lo, hi, count, _ = before = self._state_for(device, grid.scale_shape, "x")
+        settings = (granularity, (lo.shape, lo.dtype, self._weight))
+        skipped, lo, hi, count = device.perform(plan_update, settings, source.array, lo, hi, count)
+        after = self._after_batch(before, State(lo, hi, count), source, grid)
+        return device, after, _count(device, skipped)
 
     def _observed_lazily(self, x: Any) -> tuple[Device, State | None, int]:
         """`_observed`, with all of a Dask array as one batch."""
@@ -164,6 +176,11 @@ class Observer:
         )
         return self
 
+    @property
+    def _weight(self) -> float | None:
+        """How far a batch moves the range toward its own. None is for their union."""
+        return None
+
     def _options(self) -> dict[str, Any]:
         """The constructor's arguments after the scheme."""
         return {}
@@ -206,24 +223,18 @@ class Observer:
     def _state_for(self, device: Device, shape: Shape, name: str) -> State:
         """The state, on the device of new data. State on the host follows the data."""
         state = self._ledger.state or self._empty_state(shape)
-        if state.min.shape != shape:
-            raise ValueError(
-                f"{name} must give scales of shape {state.min.shape} as before, not {shape}"
-            )
+        check_same_blocks(name, state.min.shape, shape)
         if not self._ledger.device.is_host:
             check_same_device(name, device, self._ledger.device)
         self._ledger.note_use(device)
+        if device.name == self._ledger.device.name:
+            return state
         return State(*(None if a is None else device.fetch(a, self._ledger.device) for a in state))
 
-    def _observe(
-        self, device: Device, state: State, other: State, weight: float | None = None
-    ) -> State:
-        """The union of two ranges, or with `weight` their average."""
-        dtype = FLOAT64 if 8 in (state.min.dtype.itemsize, other.min.dtype.itemsize) else FLOAT32
-        outputs = tuple(device.empty(state.min.shape, kind) for kind in (dtype, dtype, INT64))
-        uniform = Averaging(None if weight is None else as_operand(weight, dtype))
-        device.map(Job(Observe(dtype), (*state[:3], *other[:3]), outputs, uniform=uniform))
-        return State(*outputs)
+    def _observe(self, device: Device, state: State, other: State) -> State:
+        """The range and the count of both."""
+        settings = (self._weight, other.min.dtype)
+        return State(*device.perform(plan_union, settings, *state[:3], *other[:3]))
 
     def _after_batch(self, before: State, after: State, source: Source, grid: Grid) -> State:
         """The new state, from `after`, which has only the new range and `nonfinite`."""
@@ -246,6 +257,33 @@ class Observer:
     def _range(self, state: State) -> tuple[Array, Array]:
         """The range that the qparams cover."""
         return state.min, state.max
+
+
+def observe_and_round(
+    observer: Observer, device: Device, x: Array, with_mask: bool
+) -> tuple[Array, Array | None] | None:
+    """`update`, and `fake_quantize` with the new qparams, as one routine.
+
+    None, with nothing done, unless the observer only keeps a range, and has one on this device.
+    """
+    ledger, recipe = observer._ledger, recipe_of(observer._scheme)
+    is_patched = "update" in vars(observer) or "qparams" in vars(observer)
+    if type(observer) not in _RANGE_KEEPERS or is_patched or recipe.rule.is_random or not x.size:
+        return None
+    with observer._lock():
+        if ledger.state is None or ledger.device is not device:
+            return None
+        lo, hi, count, _ = ledger.state
+        ledger.note_use(device)
+        settings = (recipe, (lo.shape, lo.dtype, observer._weight), with_mask)
+        y, mask, skipped, lo, hi, count = device.perform(plan_training, settings, x, lo, hi, count)
+        observer._store(device, State(lo, hi, count), _count(device, skipped))
+    return y, mask
+
+
+def _count(device: Device, skipped: Array) -> int:
+    """Reading it on a GPU would wait for the device."""
+    return int(skipped.sum()) if device.is_host and np.count_nonzero(skipped) else 0
 
 
 def ledger_of(observer: Observer) -> Ledger:
@@ -358,7 +396,9 @@ class MovingAverageObserver(Observer):
     def _options(self) -> dict[str, Any]:
         return {"averaging_constant": self._averaging_constant}
 
-    def _observe(
-        self, device: Device, state: State, other: State, weight: float | None = None
-    ) -> State:
-        return super()._observe(device, state, other, self._averaging_constant)
+    @property
+    def _weight(self) -> float | None:
+        return self._averaging_constant
+
+
+_RANGE_KEEPERS = (MinMaxObserver, MovingAverageObserver)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant._backend.device import Array, Device
+from nbquant._backend.device import Device
+from nbquant._backend.job import Array
 from nbquant._base.blocks import Shape
 from nbquant._base.dtypes import FLOAT64, INT64
 from nbquant._interop.arrays import take
@@ -24,6 +25,11 @@ class State(NamedTuple):
     nonfinite: Array
     #: A histogram's counts, in `HISTOGRAM_UNIT`s, along one more axis.
     histogram: Array | None = None
+
+
+def check_same_blocks(name: str, before: Shape, shape: Shape) -> None:
+    if shape != before:
+        raise ValueError(f"{name} must give scales of shape {before} as before, not {shape}")
 
 
 def cloned(device: Device, state: State) -> State:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 
@@ -11,17 +11,19 @@ from nbquant._arithmetic.equation import BlockScale, Shared
 from nbquant._arithmetic.rounding import noise_key
 from nbquant._arithmetic.statistics import IntegerExtremes
 from nbquant._arithmetic.step import as_operand
-from nbquant._backend.device import Array, Device, Job
+from nbquant._backend.device import Device
+from nbquant._backend.job import Array, Job, memory_order
+from nbquant._backend.planner import Planner, Slot
 from nbquant._base import checks
 from nbquant._base.blocks import grid_of
-from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, UINT8, unsigned
+from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, UINT8, unsigned
 from nbquant._base.eager import eager
-from nbquant._base.formats import Codebook, Float, Format, Int
+from nbquant._base.formats import Codebook, Float, Format
 from nbquant._base.typing import ArrayLike, ArrayT, FloatDType, Integer, Operand, Out
-from nbquant._interop.arrays import Source, lazy_version
+from nbquant._interop.arrays import Source, lazy_version, plan_per_block, result_dtype, take_typed
 from nbquant._ops.chunks import fixed_seed, map_chunks
 from nbquant._values.qparams import QParams, scaling_of
-from nbquant._values.scaling import Scaling
+from nbquant._values.scaling import Form, Scaling, check_scale_shape
 
 #: Up to this size, NumPy's two passes over codes take less time than one threaded kernel.
 _CACHED_BYTES = 4 << 20
@@ -46,11 +48,9 @@ def quantize(
     """
     if lazy_version(x):
         return map_chunks(quantize, "x", x, qp, out, seed=fixed_seed(seed, qp))
-    source, scaling = Source("x", x), scaling_of(qp)
-    step = elementwise.Quantize(scaling.rule.method)
-    codes = source.result(qp.format.dtype, out)
-    apply_step(step, source, scaling, (raw_bits(codes, qp.format),), seed)
-    return source.deliver(codes, out)
+    (device, array), scaling = take_typed("x", x, COMPUTE_DTYPE), scaling_of(qp)
+    rule = scaling.rule
+    return _apply_and_deliver(rule.quantize, scaling, device, array, rule.format.dtype, seed, out)
 
 
 @eager
@@ -73,54 +73,35 @@ def dequantize(
     if lazy_version(q):
         return map_chunks(dequantize, "q", q, qp, out, dtype=dtype)
     scaling = scaling_of(qp)
-    format = scaling.rule.format
-    source = Source("q", q, code_dtypes(format))
-    dtype = source.result_dtype(dtype, out)
-    largest = largest_byte(format) if _may_be_packed(source, scaling) else None
-    if source.device.is_host:
-        _check_stored_codes(source, format, largest)
-        largest = None
-    y, dtype = source.result(dtype, out), COMPUTE_DTYPE[dtype]
-    source.array = raw_bits(source.array, format)
-    apply_step(
-        elementwise.Dequantize(scaling.rule.method, dtype, largest),
-        source,
-        scaling,
-        (y,),
-        dtype=dtype,
-    )
-    return source.deliver(y, out)
+    rule = scaling.rule
+    (device, codes), dtype = take_typed("q", q, rule.code_dtypes), result_dtype(dtype, out)
+    largest = _check_codes_or_defer(device, codes, scaling)
+    step = elementwise.Dequantize(rule.method, COMPUTE_DTYPE[dtype], largest)
+    return _apply_and_deliver(step, scaling, device, codes, dtype, None, out)
 
 
-def code_dtypes(format: Format) -> tuple[np.dtype, ...]:
-    """Those that the codes of a format may have."""
-    return (format.dtype, unsigned(format.dtype)) if isinstance(format, Float) else INTEGERS
+def _check_codes_or_defer(device: Device, codes: Array, scaling: Scaling) -> int | None:
+    """A GPU would have to wait for the check, so its kernel gets the largest byte to accept."""
+    format, largest = scaling.rule.format, scaling.rule.largest_byte
+    if isinstance(format, Codebook):
+        if device.is_host:
+            check_codes("q", device, codes, 0, len(format.values) - 1, UNPACK_ADVICE)
+    elif largest is not None and _may_be_packed(codes, scaling):
+        if not device.is_host:
+            return largest
+        if codes.max(initial=0) > largest:
+            name = f"q, as uint8 codes of {format},"
+            check_codes(name, device, codes, 0, largest, UNPACK_ADVICE)
+    return None
 
 
-def _may_be_packed(source: Source, scaling: Scaling) -> bool:
-    """Whether codes are to be checked for being bytes of `pack`. A codebook's always are."""
-    format = scaling.rule.format
-    if source.array.dtype != UINT8 or isinstance(format, Codebook):
+def _may_be_packed(codes: Array, scaling: Scaling) -> bool:
+    """Whether codes are to be checked for being bytes of `pack`."""
+    if codes.dtype != UINT8:
         return False
     # Packed rows of these are half as long or less, and would not fit several scales a row.
-    is_narrow = format.bits <= 4 and format.dtype == UINT8
-    return not (is_narrow and source.grid(scaling.granularity).block_shape[-1:] > (1,))
-
-
-def largest_byte(format: Format) -> int | None:
-    """The largest uint8 that is a code, or None for any. A larger one is most likely packed."""
-    bits = format.bits - (isinstance(format, Int) and format.signed)
-    # Qparams that were chosen with `reduce_range` also serve codes of all eight bits.
-    is_reduced = isinstance(format, Int) and not format.signed and bits == 7
-    return None if bits > 7 or is_reduced else (1 << bits) - 1
-
-
-def _check_stored_codes(source: Source, format: Format, largest: int | None) -> None:
-    codes, advice = source.array, UNPACK_ADVICE
-    if isinstance(format, Codebook):
-        check_codes("q", source.device, codes, 0, len(format.values) - 1, advice)
-    elif largest is not None and codes.max(initial=0) > largest:
-        check_codes(f"q, as uint8 codes of {format},", source.device, codes, 0, largest, advice)
+    is_narrow = scaling.rule.format.bits <= 4 and scaling.rule.format.dtype == UINT8
+    return not (is_narrow and grid_of(codes.shape, scaling.granularity).block_shape[-1:] > (1,))
 
 
 @overload
@@ -169,19 +150,17 @@ def fake_quantize(
     >>> nq.fake_quantize([1.2, 100.0, np.nan], qp)
     array([ 1. , 63.5,  nan])
     """
-    return_mask = checks.flag("return_mask", return_mask)
+    return_mask = return_mask is not False and checks.flag("return_mask", return_mask)
     if lazy_version(x):
         seed = fixed_seed(seed, qp)
         y = map_chunks(fake_quantize, "x", x, qp, out, seed=seed)
         return (y, gradient_mask(x, qp, seed=seed)) if return_mask else y
-    source, scaling = Source("x", x), scaling_of(qp)
-    step = elementwise.RoundTrip(scaling.rule.method, return_mask)
-    y = source.result(source.array.dtype, out)
+    (device, array), scaling = take_typed("x", x, COMPUTE_DTYPE), scaling_of(qp)
     if not return_mask:
-        apply_step(step, source, scaling, (y,), seed)
-        return source.deliver(y, out)
-    mask = source.result(BOOL)
-    apply_step(step, source, scaling, (y, mask), seed)
+        return _apply_and_deliver(scaling.rule.round_trip, scaling, device, array, None, seed, out)
+    step, source = elementwise.RoundTrip(scaling.rule.method, True), Source.around(device, array)
+    y = source.result(array.dtype, out)
+    _, mask = apply_step(step, scaling, device, source.array, seed, y=y)
     return source.deliver(y, out), source.deliver(mask)
 
 
@@ -199,11 +178,9 @@ def gradient_mask(
     """
     if lazy_version(x):
         return map_chunks(gradient_mask, "x", x, qp, out, seed=fixed_seed(seed, qp))
-    source, scaling = Source("x", x), scaling_of(qp)
+    (device, array), scaling = take_typed("x", x, COMPUTE_DTYPE), scaling_of(qp)
     step = elementwise.GradientMask(scaling.rule.method)
-    mask = source.result(BOOL, out)
-    apply_step(step, source, scaling, (mask,), seed)
-    return source.deliver(mask, out)
+    return _apply_and_deliver(step, scaling, device, array, BOOL, seed, out)
 
 
 @eager
@@ -217,10 +194,14 @@ def apply_mask(dy: ArrayLike[ArrayT], mask: Operand, *, out: Out[ArrayT] = None)
     array([3., 0.])
     """
     source = Source("dy", dy)
-    inputs = (source.array, source.companion("mask", mask, (BOOL,)))
+    mask = source.companion("mask", mask, (BOOL,))
     dx = source.result(source.array.dtype, out)
-    source.device.map(Job(elementwise.ApplyMask(), inputs, (dx,)))
+    source.device.perform(_plan_masking, (), source.array, mask, dx)
     return source.deliver(dx, out)
+
+
+def _plan_masking(planner: Planner, dy: Slot, mask: Slot, dx: Slot) -> None:
+    planner.map(Job(elementwise.ApplyMask(), (dy, mask), (dx,)))
 
 
 @eager
@@ -245,7 +226,7 @@ def fake_quantize_backward(
     step = elementwise.StraightThrough(scaling.rule.method)
     dy = source.companion("dy", dy, COMPUTE_DTYPE)
     dx = source.result(dy.dtype, out)
-    apply_step(step, source, scaling, (dx,), seed, (dy,))
+    apply_step(step, scaling, source.device, source.array, seed, y=dx, dy=dy)
     return source.deliver(dx, out)
 
 
@@ -273,31 +254,82 @@ def learnable_backward(
     step = elementwise.LearnableBackward(scaling.rule.method, source.compute_dtype)
     factor = as_operand(checks.finite("grad_factor", grad_factor), source.compute_dtype)
     dy = source.companion("dy", dy, COMPUTE_DTYPE)
-    dx = source.result(dy.dtype)
-    sums = apply_step(step, source, scaling, (dx,), seed, (dy,), factor)
-    grid = source.grid(scaling.granularity)
-    dscale, dzero = (source.deliver(source.per_block(total, grid)) for total in sums)
-    return source.deliver(dx), dscale, dzero
+    device, x = source.device, source.array
+    dx, dscale, dzero = apply_step(step, scaling, device, x, seed, dy.dtype, dy=dy, factor=factor)
+    return device.export(dx), device.export(dscale), device.export(dzero)
+
+
+def _apply_and_deliver(
+    step: elementwise.RuleStep,
+    scaling: Scaling,
+    device: Device,
+    x: Array,
+    dtype: np.dtype | None,
+    seed: Integer | None,
+    out: Any,
+) -> Any:
+    """The result of `apply_step` as the caller's type of array, or in `out`."""
+    if out is None:
+        return device.export(apply_step(step, scaling, device, x, seed, dtype))
+    source = Source.around(device, x)
+    y = source.result(x.dtype if dtype is None else dtype, out)
+    return source.deliver(apply_step(step, scaling, device, source.array, seed, y=y), out)
 
 
 def apply_step(
     step: elementwise.RuleStep,
-    source: Source,
     scaling: Scaling,
-    outputs: tuple[Array, ...],
+    device: Device,
+    x: Array,
     seed: Integer | None = None,
-    more_inputs: tuple[Array, ...] = (),
-    factor: int | None = None,
     dtype: np.dtype | None = None,
-) -> tuple[Array, ...]:
-    """Returns the step's totals. `dtype` is what it computes in, if not what the source does."""
-    device, indexed, (whole, origin) = source.device, step.indexed, scaling.chunk
-    grid = grid_of(source.array.shape, scaling.granularity, source.order, indexed, whole)
-    scale, zero, tensor_scale = scaling.for_grid(device, grid, source.order)
-    shared = Shared(tensor_scale, key_for(step, seed, device), origin if indexed else None, factor)
-    operands = scaling.rule.operands(device, source.compute_dtype if dtype is None else dtype)
-    inputs = (source.array, *more_inputs)
-    return device.run(Job(step, inputs, outputs, BlockScale(scale, zero), shared, operands), grid)
+    y: Array | None = None,
+    dy: Array | None = None,
+    factor: int | None = None,
+) -> Any:
+    """Returns the step's result: `y`, or else a new array of `dtype`, or else of the dtype of `x`.
+
+    A step with a mask or totals returns those too. `y` and `dy` have one dtype, and the memory
+    order of `x`.
+    """
+    key = key_for(step, seed, device) if seed is not None or scaling.rule.is_random else None
+    scale, zero, tensor_scale = scaling.for_kernels(device)
+    settings = (step, scaling.form, dtype if y is None else y.dtype, y is None)
+    return device.perform(_plan_step, settings, x, y, dy, scale, zero, tensor_scale, key, factor)
+
+
+def _plan_step(
+    planner: Planner,
+    step: elementwise.RuleStep,
+    form: Form,
+    dtype: np.dtype | None,
+    allocates: bool,
+    x: Slot,
+    *slots: Any,
+) -> Slot | tuple[Slot, ...]:
+    y, dy, scale, zero, tensor_scale, key, factor = slots
+    (x, order), format = planner.source(x), form.rule.format
+    grid = grid_of(x.shape, form.granularity, order, step.indexed, form.chunk.whole)
+    check_scale_shape(scale.shape, form.granularity, grid)
+    if allocates:
+        y = planner.empty(x.shape, x.dtype if dtype is None else dtype, order)
+    outputs = [raw_bits(y, format) if isinstance(step, elementwise.Quantize) else y]
+    if isinstance(step, elementwise.RoundTrip) and step.with_mask:
+        outputs.append(planner.empty(x.shape, BOOL, order))
+    if isinstance(step, elementwise.Dequantize):
+        x, compute_dtype = raw_bits(x, format), step.dtype
+    else:
+        compute_dtype = COMPUTE_DTYPE[x.dtype]
+    job = Job(
+        step,
+        (x,) if dy is None else (x, dy),
+        tuple(outputs),
+        BlockScale(planner.dense(scale, order), zero and planner.dense(zero, order)),
+        Shared(tensor_scale, key, form.chunk.origin if step.indexed else None, factor),
+        form.rule.operands(planner, compute_dtype),
+    )
+    totals = [plan_per_block(planner, total, grid, order) for total in planner.run(job, grid)]
+    return (*outputs, *totals) if outputs[1:] or totals else y
 
 
 def key_for(step: elementwise.RuleStep, seed: Integer | None, device: Device) -> int | None:
@@ -314,9 +346,10 @@ def raw_bits(codes: Array, format: Format) -> Array:
 
 
 def code_range(device: Device, codes: Array) -> tuple[int, int]:
-    """The extremes of dense integer codes, which waits for a GPU. Without codes, `lo > hi`."""
+    """The extremes of integer codes, which waits for a GPU. Without codes, `lo > hi`."""
     if device.is_host and 0 < codes.nbytes <= _CACHED_BYTES:
         return int(codes.min()), int(codes.max())
+    codes = device.dense(codes, memory_order(codes))
     lo, hi = device.read_totals(Job(IntegerExtremes(codes.dtype), (codes,)))
     return lo, hi
 

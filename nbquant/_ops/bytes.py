@@ -8,18 +8,22 @@ from typing import Any, Literal, NoReturn, cast
 
 import numpy as np
 
-from nbquant._backend.device import Array, Bags, Device
+from nbquant._backend.device import Device
+from nbquant._backend.job import Array, Bags
 from nbquant._base import checks
 from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, FLOAT32, INT8, INT64, INTEGERS, UINT8
 from nbquant._base.eager import eager
 from nbquant._base.formats import BY_DTYPE
 from nbquant._base.typing import ArrayLike, ArrayT, FloatDType, LayoutLike, LayoutName, Operand, Out
-from nbquant._interop.arrays import Source, lazy_version
+from nbquant._interop.arrays import Source, lazy_version, result_dtype
 from nbquant._layouts import BY_NAME
 from nbquant._layouts.bits import Pack, Unpack, packed_bytes
-from nbquant._layouts.encoders import Encoder, Search
+from nbquant._layouts.encoders import Search
 from nbquant._layouts.layout import Decode, Layout
+from nbquant._layouts.levels import Graded
+from nbquant._layouts.search import search_for
 from nbquant._ops.apply import check_codes, code_range
+from nbquant._ops.importance import checked_importance, relative_importance
 
 LAYOUTS = cast(tuple[LayoutName, ...], tuple(BY_NAME))
 
@@ -85,23 +89,35 @@ def unpack(
 
 
 @eager
-def encode(x: ArrayLike[ArrayT], layout: LayoutLike, *, out: Out[ArrayT] = None) -> ArrayT:
+def encode(
+    x: ArrayLike[ArrayT],
+    layout: LayoutLike,
+    *,
+    importance: Operand | None = None,
+    out: Out[ArrayT] = None,
+) -> ArrayT:
     """Quantizes each row of the last axis to the bytes of `layout`, scales included.
 
     A value that is not finite, or a scale that the layout cannot hold, raises a `ValueError` that
     names the row. To leave `out` untouched in that case, the input is read twice if it is given.
 
     `layout` is one of `LAYOUTS`: `"rowwise8"`, `"rowwise4"` or `"rowwise2"`, with a scale and a
-    bias for each row, or GGUF's `"q8_0"`, `"q4_0"`, `"q4_1"`, `"q5_0"`, `"q5_1"` or `"mxfp4"`,
-    which raise `ValueError` unless rows hold a multiple of 32 values. Returns uint8, lazily for a
-    Dask array.
+    bias for each row, or a type of GGUF. `"q8_0"`, `"q4_0"`, `"q4_1"`, `"q5_0"`, `"q5_1"`,
+    `"iq4_nl"` and `"mxfp4"` raise `ValueError` unless rows hold a multiple of 32 values, and
+    `"q2_k"` to `"q6_k"` and `"iq4_xs"` need one of 256. Returns uint8, lazily for a Dask array.
+
+    `importance` has a finite number, 0 or more, for each column. It weights the errors in the
+    search for scales, and turns that search on for `"q8_0"` to `"q5_1"`. The row-wise layouts and
+    `"mxfp4"` refuse it.
 
     >>> nq.encode(np.ones((2, 16), np.float32), "rowwise8").shape
     (2, 24)
     """
+    if importance is not None:
+        importance = checked_importance(importance)
     if lazy := lazy_version(x):
-        return lazy.map_rows(encode, "x", x, out, layout=layout)
-    encoder = _encoder(layout)
+        return lazy.map_rows(encode, "x", x, out, layout=layout, importance=importance)
+    encoder = _encoder(layout) if importance is None else _weighing_encoder(layout)
     codec = encoder.layout
     source = Source("x", x, keep_order=False, dense=False)
     *rows, width = _rows_and_width("x", source.array)
@@ -110,11 +126,17 @@ def encode(x: ArrayLike[ArrayT], layout: LayoutLike, *, out: Out[ArrayT] = None)
             f"x must have a multiple of {codec.block} columns for {layout}, not {width}"
         )
     length, per_row = _blocks_of_row(codec, width)
+    if importance is not None:
+        importance = source.device.upload(relative_importance(importance, width, encoder.layout))
     data = source.result(UINT8, out, (*rows, per_row * codec.block_bytes(length)))
     for target in (data,) if out is None else (None, data):
         for first_row, slab, slab_data in _slabs(source.device, source.array, target):
             blocks = math.prod(slab.shape[:-1]) * per_row
-            bad = _encode_blocks(source.device, encoder, slab, slab_data, blocks, length)
+            if isinstance(encoder, Search):
+                operands = slab, slab_data, importance, per_row
+                bad = source.device.run_items(encoder, blocks, length, *operands)
+            else:
+                bad = source.device.encode(encoder, slab, slab_data, blocks, length)
             if bad is not None:
                 values = source.device.download(slab).reshape(blocks, length)[bad]
                 row, part = divmod(first_row * per_row + bad, per_row)
@@ -149,7 +171,7 @@ def decode(
     *rows, size = _rows_and_width("data", source.array)
     width = _decoded_width(layout, size, count)
     length, per_row = _blocks_of_row(codec, width)
-    y = source.result(source.result_dtype(dtype, out), out, (*rows, width))
+    y = source.result(result_dtype(dtype, out), out, (*rows, width))
     source.device.transcode(Decode(codec), source.array, y, math.prod(rows) * per_row, length)
     return source.deliver(y, out)
 
@@ -190,13 +212,14 @@ def embedding_bag(
     # The kernel checks as it goes, which is too late for `out`.
     if out is not None or not (y.size and table.size):
         _check_bags(device, bags, table.shape[0])
-    if y.size and not device.embedding_bag(codec, table, bags, y, *_blocks_of_row(codec, width)):
+    blocks = _blocks_of_row(codec, width)
+    if y.size and device.embedding_bag(codec, table, bags, y, *blocks) is not None:
         _check_bags(device, bags, table.shape[0])
         raise ValueError("indices and offsets must not change during the call")
     return source.deliver(y, out)
 
 
-def _encoder(name: Any) -> Encoder:
+def _encoder(name: Any) -> Any:
     return BY_NAME[
         checks.choice("layout", name.lower() if isinstance(name, str) else name, BY_NAME)
     ]
@@ -206,12 +229,11 @@ def _layout(name: Any) -> Layout:
     return _encoder(name).layout
 
 
-def _encode_blocks(
-    device: Device, encoder: Any, x: Array, data: Array | None, blocks: int, length: int
-) -> int | None:
-    if isinstance(encoder, Search):
-        return device.run_items(encoder, blocks, length, x, data)
-    return device.encode(encoder, x, data, blocks, length)
+def _weighing_encoder(name: Any) -> Search:
+    layout = _layout(name)
+    if not isinstance(layout, Graded):
+        raise ValueError(f"importance must be None for {name}, which has no search to weight")
+    return search_for(layout)
 
 
 def _rows_and_width(name: str, array: Array) -> tuple[int, ...]:

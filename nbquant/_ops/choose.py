@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from nbquant._arithmetic.clipping import Candidate, KeepBetter, SquaredError
-from nbquant._arithmetic.elementwise import Quantize, RoundTrip, RuleStep
-from nbquant._arithmetic.equation import BlockScale, Shared
-from nbquant._arithmetic.scales import ChooseTensorScale, Choosing
-from nbquant._arithmetic.statistics import Extremes, KeysToFloats, LargestMagnitude
-from nbquant._arithmetic.step import as_operand
-from nbquant._backend.device import Array, Device, Job
-from nbquant._base.blocks import Granularity, Grid, grid_of
-from nbquant._base.dtypes import FLOAT32
+from nbquant._arithmetic.elementwise import Quantize, RuleStep
+from nbquant._backend.device import Device
+from nbquant._backend.job import Array
+from nbquant._base.blocks import Granularity
+from nbquant._base.dtypes import COMPUTE_DTYPE
 from nbquant._base.eager import eager
 from nbquant._base.typing import ArrayLike, ArrayT, BlockLike, Integer, Operand, Out
-from nbquant._interop.arrays import Source
-from nbquant._ops.apply import key_for, raw_bits
+from nbquant._interop.arrays import Source, take_typed
+from nbquant._ops.apply import apply_step, key_for
+from nbquant._ops.choosing import plan_choice, plan_dynamic, plan_extremes, search_clipping
 from nbquant._ops.quantized import Quantized
 from nbquant._values.qparams import QParams, qparams_from
 from nbquant._values.recipe import Recipe
-from nbquant._values.rule import checked_rule
-from nbquant._values.scaling import Scales
 from nbquant._values.scheme import Scheme, recipe_of
 
 
@@ -39,13 +32,9 @@ def minmax(
     >>> nq.minmax([[1.0, -2.0], [3.0, np.inf]], axis=0)
     (array([-2.,  3.]), array([1., 3.]))
     """
-    source = Source("x", x)
-    grid = source.grid(Granularity.checked(axis, block))
-    dtype = source.compute_dtype
-    lo, hi = source.empty_per_block(dtype, grid), source.empty_per_block(dtype, grid)
-    finish = Job(KeysToFloats(), (), (lo, hi))
-    source.device.reduce(Job(Extremes(dtype), (source.array,)), grid, finish)
-    return source.deliver(lo), source.deliver(hi)
+    device, array = take_typed("x", x, COMPUTE_DTYPE)
+    lo, hi = device.perform(plan_extremes, (Granularity.checked(axis, block),), array)
+    return device.export(lo), device.export(hi)
 
 
 @eager
@@ -59,9 +48,10 @@ def choose_qparams(x: Operand, scheme: Scheme) -> QParams:
     >>> nq.choose_qparams([0.0, 127.5], nq.Scheme("int8"))
     QParams(int8, scale=0.5, zero_point=-128)
     """
-    source, recipe = Source("x", x), recipe_of(scheme)
-    grid = source.grid(recipe.granularity)
-    return _as_qparams(source, recipe, grid, _choose(source, recipe, grid))
+    (device, array), recipe = take_typed("x", x, COMPUTE_DTYPE), recipe_of(scheme)
+    if recipe.clip_search:
+        return qparams_from(recipe.scaling(device, search_clipping(device, recipe, array)))
+    return qparams_from(recipe.scaling(device, device.perform(plan_choice, (recipe,), array)))
 
 
 @eager
@@ -76,11 +66,9 @@ def quantize_dynamic(
     >>> codes, float(qp.scale)
     (array([-128, -126,  127], dtype=int8), 0.5)
     """
-    source, recipe = Source("x", x), recipe_of(scheme)
-    codes = source.result(recipe.rule.format.dtype)
-    step, output = Quantize(recipe.rule.method), raw_bits(codes, recipe.rule.format)
-    grid, scales = _run_dynamic(step, source, recipe, output, seed)
-    return Quantized(source.deliver(codes), _as_qparams(source, recipe, grid, scales))
+    (device, array), recipe = take_typed("x", x, COMPUTE_DTYPE), recipe_of(scheme)
+    results = _run_dynamic(recipe.rule.quantize, recipe, device, array, seed)
+    return Quantized(device.export(results[0]), qparams_from(recipe.scaling(device, results[1:])))
 
 
 @eager
@@ -95,128 +83,18 @@ def fake_quantize_dynamic(
     array([  0. ,   1. , 127.5])
     """
     source, recipe = Source("x", x), recipe_of(scheme)
-    y = source.result(source.array.dtype, out)
-    _run_dynamic(RoundTrip(recipe.rule.method, False), source, recipe, y, seed)
-    return source.deliver(y, out)
-
-
-def scales_from_range(device: Device, recipe: Recipe, lo: Array, hi: Array) -> Scales:
-    """The scales for blocks whose extremes are known, in their shape. Both are in C order."""
-    tensor_scale = _tensor_scale(device, recipe, (lo, hi), lo.dtype)
-    scale, zero, _ = _scales_from(device, recipe, (lo, hi), lo.dtype, tensor_scale)
-    return Scales(
-        scale.reshape(lo.shape), zero if zero is None else zero.reshape(lo.shape), tensor_scale
-    )
+    step = recipe.rule.round_trip
+    y = None if out is None else source.result(source.array.dtype, out)
+    return source.deliver(_run_dynamic(step, recipe, source.device, source.array, seed, y)[0], out)
 
 
 def _run_dynamic(
-    step: RuleStep, source: Source, recipe: Recipe, output: Array, seed: Integer | None
-) -> tuple[Grid, Scales]:
-    device, inputs, key = source.device, (source.array,), key_for(step, seed, source.device)
-    grid, dtype = source.grid(recipe.granularity, step.indexed), source.compute_dtype
-    if recipe.clip_search:
-        scales = _choose(source, recipe, grid)
-    else:
-        tensor_scale = _tensor_scale(device, recipe, inputs, dtype)
-        scales = _empty_scales(device, recipe, grid.blocks, tensor_scale)
-    operands = recipe.rule.operands(device, dtype)
-    job = Job(
-        step,
-        inputs,
-        (output,),
-        BlockScale(scales.block, scales.zero),
-        Shared(scales.tensor, key),
-        operands,
-    )
-    if recipe.clip_search:
-        device.run(job, grid)
-    else:
-        device.run_dynamic(recipe.statistic(dtype), _choosing(recipe, scales, dtype), job, grid)
-    return grid, scales
-
-
-def _choose(source: Source, recipe: Recipe, grid: Grid) -> Scales:
-    device, dtype = source.device, source.compute_dtype
-    measure = Job(recipe.statistic(dtype), (source.array,))
-    tensor_scale = _tensor_scale(device, recipe, measure.inputs, dtype)
-    if recipe.clip_search:
-        return _search_clipping(source, recipe, grid, device.run(measure, grid), tensor_scale)
-    scales = _empty_scales(device, recipe, grid.blocks, tensor_scale)
-    device.reduce(measure, grid, _choosing(recipe, scales, dtype))
-    return scales
-
-
-def _search_clipping(
-    source: Source, recipe: Recipe, grid: Grid, statistics: tuple[Array, ...], tensor_scale: Array
-) -> Scales:
-    """Keeps, for each block, the fraction of its range that gives the least squared error."""
-    device, dtype, rule = source.device, source.compute_dtype, recipe.rule
-    # Stochastic rounding is judged by nearest rounding, so that the choice needs no seed.
-    rounding = "nearest_even" if rule.rounding == "stochastic" else rule.rounding
-    rule = checked_rule(rule.format, rounding, rule.arithmetic, True)
-    operands = rule.operands(device, dtype)
-    measure = Job(
-        SquaredError(rule.method), (source.array,), (), (), Shared(tensor_scale), operands
-    )
-
-    def attempt(kept: float) -> tuple[Scales, tuple[Array, ...]]:
-        fraction = as_operand(kept, FLOAT32)
-        scales = _scales_from(device, recipe, statistics, dtype, tensor_scale, fraction)
-        per_block = Candidate(scales.block, scales.zero, statistics[0], statistics[-1])
-        errors = device.run(measure._replace(per_block=per_block), grid)
-        return scales, (*errors, *_chosen(scales))
-
-    scales, best = attempt(1.0)
-    for kept in np.linspace(1.0, 0.5, recipe.clip_search + 1)[1:]:
-        device.map(Job(KeepBetter(), (*best, *attempt(kept)[1]), best))
-    return scales
-
-
-def _scales_from(
-    device: Device,
-    recipe: Recipe,
-    statistics: tuple[Array, ...],
-    dtype: np.dtype,
-    tensor_scale: Array,
-    kept: int | None = None,
-) -> Scales:
-    scales = _empty_scales(device, recipe, statistics[0].size, tensor_scale)
-    device.map(_choosing(recipe, scales, dtype, kept)._replace(inputs=statistics))
-    return scales
-
-
-def _choosing(recipe: Recipe, scales: Scales, dtype: np.dtype, kept: int | None = None) -> Job:
-    """The job that fills `scales`, once it has statistics of `dtype` as its inputs."""
-    uniform = Choosing(scales.tensor, kept)
-    return Job(recipe.choose, (), _chosen(scales), (), uniform, recipe.limits(dtype))
-
-
-def _chosen(scales: Scales) -> tuple[Array, ...]:
-    return (scales.block,) if scales.zero is None else (scales.block, scales.zero)
-
-
-def _empty_scales(device: Device, recipe: Recipe, blocks: int, tensor_scale: Array) -> Scales:
-    zero_dtype = recipe.choose.zero_dtype
-    zero = None if zero_dtype is None else device.empty((blocks,), zero_dtype)
-    return Scales(device.empty((blocks,), FLOAT32), zero, tensor_scale)
-
-
-def _tensor_scale(
-    device: Device, recipe: Recipe, arrays: tuple[Array, ...], dtype: np.dtype
-) -> Array | None:
-    """The tensor scale for the values in `arrays`."""
-    if recipe.tensor_scale is False:
-        return None
-    if recipe.tensor_scale is not True:
-        return device.upload(np.array(recipe.tensor_scale, FLOAT32))
-    grid = grid_of((arrays[0].size,))
-    magnitudes = tuple(device.run(Job(LargestMagnitude(dtype), (a,)), grid)[0] for a in arrays)
-    result = device.empty((), FLOAT32)
-    limits = recipe.tensor_limits(dtype)
-    device.map(Job(ChooseTensorScale(), magnitudes, (result,), operands=limits))
-    return result
-
-
-def _as_qparams(source: Source, recipe: Recipe, grid: Grid, scales: Scales) -> QParams:
-    scale, zero = (a if a is None else source.per_block(a, grid) for a in scales[:2])
-    return qparams_from(recipe.scaling(source.device, Scales(scale, zero, scales.tensor)))
+    step: RuleStep, recipe: Recipe, device: Device, x: Array, seed: Integer | None, y: Array = None
+) -> tuple[Array, ...]:
+    """The step's result, which is `y` if that is given, and then the fields of `Scales`."""
+    key = key_for(step, seed, device) if seed is not None or recipe.rule.is_random else None
+    if not recipe.clip_search:
+        return device.perform(plan_dynamic, (step, recipe, y is None), x, y, key)
+    scales = search_clipping(device, recipe, x)
+    dtype = recipe.rule.format.dtype if isinstance(step, Quantize) else None
+    return apply_step(step, recipe.scaling(device, scales), device, x, seed, dtype, y), *scales

@@ -43,6 +43,7 @@ def _on_chunk(
     place: Sequence[tuple[int, int]],
 ) -> Any:
     part = scaling_of(qp).moved(HOST).sliced(tuple(slice(*ends) for ends in place), whole)
-    origin = sum(start * math.prod(whole[i + 1 :]) for i, (start, _) in enumerate(place))
-    part = part.moved(HOST, Chunk(whole, origin))
+    if part.rule.is_random:
+        origin = sum(start * math.prod(whole[i + 1 :]) for i, (start, _) in enumerate(place))
+        part = part.moved(HOST, Chunk(whole, origin))
     return function(chunk, qparams_from(part), **options)

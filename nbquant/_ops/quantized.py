@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
@@ -16,9 +16,10 @@ from nbquant._base.typing import ArrayLike, ArrayT, FloatDType, Out
 from nbquant._interop.arrays import Source, export_copy, take, take_typed
 from nbquant._interop.frameworks import library_of
 from nbquant._layouts.bits import Pack, Unpack, packed_bytes
-from nbquant._ops.apply import UNPACK_ADVICE, check_codes, code_dtypes, dequantize, raw_bits
+from nbquant._ops.apply import UNPACK_ADVICE, check_codes, dequantize, raw_bits
 from nbquant._ops.bytes import as_streams
 from nbquant._values.qparams import QParams, scaling_of
+from nbquant._values.rule import code_dtypes
 
 #: The widest codes that `pack` takes.
 _MOST_BITS = 8
@@ -177,7 +178,7 @@ class Packed(Generic[_Codes]):
         return f"Packed(shape={self.shape}, qparams={self.qparams!r})"
 
 
-def _data_dtypes(format: Format) -> tuple[np.dtype, ...]:
+def _data_dtypes(format: Format) -> Collection[np.dtype]:
     return code_dtypes(format) if format.bits > _MOST_BITS else (UINT8,)
 
 

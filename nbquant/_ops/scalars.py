@@ -22,7 +22,6 @@ from nbquant._lanes.tables import constant_buffer
 from nbquant._ops import apply
 from nbquant._values.qparams import QParams
 from nbquant._values.rule import Rule, checked_rule
-from nbquant.cpu._device import HOST
 from nbquant.cpu._scalars import VectorizableEmitter
 
 _Real: TypeAlias = float | np.floating | np.integer
@@ -90,7 +89,7 @@ class _Function(Inlined):
             zero = zero.to(FLOAT32 if is_float else zero_point_dtype(self._rule.format))
         operands = tuple(
             constant(operand, INT64) if isinstance(operand, int) else constant_buffer(operand)
-            for operand in self._rule.operands(HOST, dtype)
+            for operand in self._rule.host_operands(dtype)
         )
         return Site(constant(0, INT64), BlockScale(scale.to(FLOAT32), zero), Shared(), operands)
 

@@ -15,10 +15,11 @@ from nbquant._base.printable import one_line_errors
 from nbquant._interop.arrays import take, take_typed
 from nbquant._observers.histogram import HistogramObserver
 from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver, Observer, options_of
-from nbquant._ops.quantized import Packed, Quantized, code_dtypes
+from nbquant._ops.quantized import Packed, Quantized
 from nbquant._saving.archive import Reader, Writer, reading
 from nbquant._values.descriptions import format_fields, format_from
 from nbquant._values.qparams import QParams, scaling_of
+from nbquant._values.rule import code_dtypes
 from nbquant._values.scheme import Scheme
 
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]

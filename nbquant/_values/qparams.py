@@ -8,18 +8,19 @@ from typing import Any, NoReturn, TypedDict, Unpack, cast
 import numpy as np
 
 from nbquant._arithmetic.scales import zero_point_dtype
-from nbquant._backend.device import Array, Device
+from nbquant._backend.device import Device
+from nbquant._backend.job import Array
 from nbquant._base import checks
-from nbquant._base.blocks import Block, Granularity, checked_shape
+from nbquant._base.blocks import TENSOR, Block, Granularity, checked_shape
 from nbquant._base.dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, UINT8
 from nbquant._base.eager import eager
 from nbquant._base.float_mode import with_subnormals
-from nbquant._base.formats import BY_DTYPE, Format, FormatLike, as_format
+from nbquant._base.formats import BY_DTYPE, Format, FormatLike
 from nbquant._base.typing import Arithmetic, BlockLike, Integer, Operand, Rounding, ScaleFormatName
 from nbquant._interop.arrays import export_copy, take
 from nbquant._values import scale_checks
 from nbquant._values.indexing import Index
-from nbquant._values.rule import Rule, checked_rule
+from nbquant._values.rule import Rule, rule_for
 from nbquant._values.scaling import Scales, Scaling
 from nbquant.cpu._device import HOST
 
@@ -90,11 +91,13 @@ class QParams:
         arithmetic: Arithmetic = "divide",
         saturate: bool = True,
     ) -> None:
-        rule = checked_rule(as_format(format), rounding, arithmetic, saturate)
-        home, numbers = scale_checks.host_numbers("scale", scale)
-        scaling = _validated(
-            rule, Granularity.checked(axis, block), FLOAT32, home, numbers, zero_point
-        )
+        rule = rule_for(format, rounding, arithmetic, saturate)
+        granularity = Granularity.checked(axis, block)
+        if granularity is TENSOR and (scales := scale_checks.plain_scales(rule, scale, zero_point)):
+            scaling = Scaling(rule, granularity, FLOAT32, HOST, scales)
+        else:
+            home, numbers = scale_checks.host_numbers("scale", scale)
+            scaling = _validated(rule, granularity, FLOAT32, home, numbers, zero_point)
         object.__setattr__(self, "_scaling", scaling)
 
     @classmethod
@@ -121,7 +124,7 @@ class QParams:
         >>> nq.QParams.from_stored("float4_e2m1fn", np.uint8([127, 129]), block=32).scale.tolist()
         [1.0, 4.0]
         """
-        rule = checked_rule(as_format(format), rounding, arithmetic, saturate)
+        rule = rule_for(format, rounding, arithmetic, saturate)
         scale_format, home, scale = _stored(stored_scale)
         granularity = Granularity.checked(axis, block)
         scaling = _validated(rule, granularity, scale_format, home, scale, zero_point, tensor_scale)
@@ -332,7 +335,9 @@ _OPTIONS = {
 
 def scaling_of(qp: Any, name: str = "qp") -> Scaling:
     """The record inside an argument that must be a `QParams`."""
-    return checks.instance(name, qp, QParams)._scaling  # noqa: SLF001
+    if type(qp) is not QParams:
+        checks.instance(name, qp, QParams)
+    return qp._scaling  # noqa: SLF001
 
 
 def qparams_from(scaling: Scaling, kind: type[QParams] = QParams) -> QParams:
@@ -352,9 +357,7 @@ def _stored(stored_scale: Any) -> tuple[np.dtype, Device, np.ndarray]:
 def _replaced(old: Scaling, changes: dict[str, Any]) -> Scaling:
     (format, stored, zero), options = old.arguments()
     new = {"format": format, **options, **changes}
-    rule = checked_rule(
-        as_format(new["format"]), new["rounding"], new["arithmetic"], new["saturate"]
-    )
+    rule = rule_for(new["format"], new["rounding"], new["arithmetic"], new["saturate"])
     scale_format, home, scale = old.scale_format, old.home, stored
     if "scale" in changes:
         if "stored_scale" in changes or changes.get("tensor_scale") is not None:
@@ -392,7 +395,7 @@ def _validated(
     scale_checks.check_usable(rule, scale, tensor_scale)
     arrays = (
         scale,
-        scale_checks.zero_points(rule.format, zero_point, scale.shape),
+        scale_checks.zero_points(rule, zero_point, scale.shape),
         tensor_scale,
     )
     scales = Scales(*(None if array is None else home.upload(array) for array in arrays))

@@ -1,5 +1,6 @@
 """`Recipe`: the record inside a `Scheme`, which is how the rest of the package reads one."""
 
+import functools
 import math
 
 import ml_dtypes
@@ -9,6 +10,7 @@ from nbquant._arithmetic.scales import Choose, Limits, TensorLimits, middle, rea
 from nbquant._arithmetic.statistics import Extremes, LargestMagnitude
 from nbquant._arithmetic.step import Step, as_operand
 from nbquant._backend.device import Device
+from nbquant._backend.job import Array
 from nbquant._base.blocks import Granularity
 from nbquant._base.dtypes import E8M0
 from nbquant._base.float_mode import with_subnormals
@@ -65,7 +67,9 @@ class Recipe:
         smallest = _SMALLEST_NORMAL / min(self.smallest_scale, 1)
         return TensorLimits(as_operand(divisor, dtype), as_operand(smallest, dtype))
 
-    def scaling(self, device: Device, scales: Scales) -> Scaling:
+    def scaling(self, device: Device, arrays: tuple[Array, ...]) -> Scaling:
+        """`arrays` are the fields of `Scales`."""
+        scales = tuple.__new__(Scales, arrays)
         return Scaling(self.rule, self.granularity, self.scale_format, device, scales)
 
     @with_subnormals()
@@ -84,3 +88,7 @@ class Recipe:
         exponent = max(math.frexp(wanted)[1] - 1, limits.minexp)
         spacing = math.ldexp(1, exponent - limits.nmant)
         return math.ceil(wanted / spacing) * spacing
+
+
+#: Equal schemes get one recipe, and so the same routines. `tensor_scale=True` is not 1.0.
+shared_recipe = functools.lru_cache(maxsize=1024, typed=True)(Recipe)

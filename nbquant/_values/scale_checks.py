@@ -4,13 +4,25 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._arithmetic.scales import zero_point_dtype
 from nbquant._backend.device import Device
 from nbquant._base.blocks import Granularity
 from nbquant._base.dtypes import FLOAT32, FLOAT64
-from nbquant._base.formats import Format, Int
 from nbquant._interop.arrays import take
 from nbquant._values.rule import Rule
+from nbquant._values.scaling import Scales
+
+#: Scales between these, and their reciprocals, are normal float32 numbers in any float mode.
+_LOWEST_PLAIN, _HIGHEST_PLAIN = 1e-37, 1e37
+
+
+def plain_scales(rule: Rule, scale: Any, zero: Any) -> Scales | None:
+    """Those of two Python numbers that are well inside every limit below, and otherwise None."""
+    if type(scale) is not float or type(zero) is not int:
+        return None
+    lowest, highest, dtype = rule.whole_zeros
+    if not (_LOWEST_PLAIN < scale < _HIGHEST_PLAIN and lowest <= zero <= highest):
+        return None
+    return Scales(np.array(scale, FLOAT32), np.array(zero, dtype) if zero else None)
 
 
 def host_numbers(name: str, value: Any) -> tuple[Device, np.ndarray]:
@@ -60,7 +72,7 @@ def check_usable(rule: Rule, scale: np.ndarray, tensor_scale: np.ndarray | None)
             _refuse("scale", allowed, scale, np.isinf(reciprocal))
 
 
-def zero_points(format: Format, zero_point: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+def zero_points(rule: Rule, zero_point: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     zero = host_numbers("zero_point", zero_point)[1]
     if zero.ndim and zero.shape != shape:
         raise ValueError(f"zero_point must be one number or have shape {shape}, not {zero.shape}")
@@ -69,9 +81,9 @@ def zero_points(format: Format, zero_point: Any, shape: tuple[int, ...]) -> np.n
         with np.errstate(over="ignore"):
             _refuse("zero_point", "finite as a float32", zero, ~np.isfinite(zero.astype(dtype)))
     else:
-        dtype, exact = zero_point_dtype(format), zero.astype(FLOAT64)
-        lo, hi = (format.min, format.max) if isinstance(format, Int) else (-(2**24), 2**24)
-        _refuse("zero_point", f"from {lo} to {hi} for {format}", zero, (exact < lo) | (exact > hi))
+        (lo, hi, dtype), exact = rule.whole_zeros, zero.astype(FLOAT64)
+        allowed = f"from {lo} to {hi} for {rule.format}"
+        _refuse("zero_point", allowed, zero, (exact < lo) | (exact > hi))
         if not exact.any():
             return None
     return np.broadcast_to(zero, shape).astype(dtype, order="C")

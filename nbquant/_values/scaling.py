@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from nbquant._arithmetic.equation import Shared
 from nbquant._arithmetic.scales import StoreScale, WholeScale
-from nbquant._backend.device import Array, Device, Job
-from nbquant._base.blocks import TENSOR, Granularity, Grid, Order, Shape, grid_of
+from nbquant._backend.device import Device
+from nbquant._backend.job import Array, Job
+from nbquant._base.blocks import TENSOR, Granularity, Grid, Shape, grid_of
 from nbquant._base.dtypes import FLOAT32
 from nbquant._values import indexing
 from nbquant._values.descriptions import settings_text
@@ -39,6 +41,23 @@ class Chunk(NamedTuple):
 _UNCUT = Chunk()
 
 
+class Form:
+    """All of a `Scaling` but its home and the values of its arrays. Make one with `_form`."""
+
+    def __init__(
+        self, rule: Rule, granularity: Granularity, chunk: Chunk, *arrays: Hashable
+    ) -> None:
+        """`arrays` describe the arrays, and only tell forms apart."""
+        self.rule = rule
+        self.granularity = granularity
+        self.chunk = chunk
+        self.text = settings_text(rule, granularity)
+
+
+#: Scalings of one form share their routines.
+_form = functools.lru_cache(maxsize=4096)(Form)
+
+
 class Scaling:
     """Checks nothing and copies nothing, so it can wrap what a kernel has yet to write.
 
@@ -46,8 +65,8 @@ class Scaling:
     """
 
     __slots__ = (
-        *("rule", "granularity", "scale_format", "home", "scales", "chunk"),
-        *("portable", "_copies"),
+        *("rule", "granularity", "scale_format", "home", "scales"),
+        *("form", "portable", "_copies"),
     )
 
     def __init__(
@@ -64,10 +83,11 @@ class Scaling:
         self.scale_format = scale_format
         self.home = home
         self.scales = scales
-        self.chunk = chunk
-        arrays = [a if a is None else home.for_tracing(a) for a in scales]
+        block, zero, tensor = scales
+        zero_dtype = None if zero is None else zero.dtype
+        self.form = _form(rule, granularity, chunk, block.shape, zero_dtype, tensor is None)
         #: The settings as text, and the arrays: plain attributes, for `torch.compile` to read.
-        self.portable = settings_text(rule, granularity), tuple(arrays)
+        self.portable = self.form.text, home.for_tracing(scales)
         self._copies: dict[Hashable, tuple[Array | None, ...]] = {home.name: scales}
 
     def with_scales(
@@ -133,24 +153,13 @@ class Scaling:
         return scales
 
     def check_fits(self, grid: Grid) -> None:
-        if self.scales.block.shape != grid.scale_shape:
-            axis, block = self.granularity
-            raise ValueError(
-                f"scale must have shape {grid.scale_shape} for this input with axis={axis} "
-                f"and block={block}, not {self.scales.block.shape}"
-            )
+        check_scale_shape(self.scales.block.shape, self.granularity, grid)
 
-    def for_grid(self, device: Device, grid: Grid, order: Order) -> tuple[Array, ...]:
-        """The three arrays as the params of a job."""
-        self.check_fits(grid)
-        if grid.blocks == 1 and self.home.is_host:
+    def for_kernels(self, device: Device) -> tuple[Array | None, ...]:
+        """The three arrays as operands. One scale on the host travels with a launch."""
+        if self.home.is_host and (device.is_host or self.scales.block.size == 1):
             return self.scales
-        scales: tuple[Array, ...] = device.fetch_once(self.scales, self.home, self._copies)
-        block, zero, tensor = scales
-        if block.ndim < 2:
-            return scales
-        zero = zero if zero is None else device.dense(zero, order)
-        return device.dense(block, order), zero, tensor
+        return device.fetch_once(self.scales, self.home, self._copies)
 
     def whole_scale(self) -> Array:
         """Each block's scale times the tensor scale."""
@@ -174,3 +183,12 @@ class Scaling:
         stored, rule = np.asarray(block, order="C").astype(self.scale_format), self.rule
         options = {"tensor_scale": tensor, **self.granularity._asdict(), **rule.options}
         return (rule.format, stored, 0 if zero is None else zero), options
+
+
+def check_scale_shape(shape: Shape, granularity: Granularity, grid: Grid) -> None:
+    if shape != grid.scale_shape:
+        axis, block = granularity
+        raise ValueError(
+            f"scale must have shape {grid.scale_shape} for this input with axis={axis} "
+            f"and block={block}, not {shape}"
+        )

@@ -25,7 +25,7 @@ from nbquant._base.typing import (
     ScaleRule,
 )
 from nbquant._values.qparams import SCALE_FORMATS
-from nbquant._values.recipe import Recipe
+from nbquant._values.recipe import Recipe, shared_recipe
 from nbquant._values.rule import checked_rule
 
 
@@ -183,7 +183,7 @@ class Scheme:
         format = self.format
         if self.reduce_range and isinstance(format, Int):
             format = Int.between(format.min // 2, format.max // 2)
-        return Recipe(
+        return shared_recipe(
             checked_rule(format, self.rounding, self.arithmetic, self.saturate),
             Granularity(self.axis, self.block),
             Choose.of(format, self.mapping, np.dtype(self.scale_format), self.scale_rule),
@@ -195,7 +195,9 @@ class Scheme:
 
 def recipe_of(scheme: Any) -> Recipe:
     """The record inside an argument that must be a `Scheme`."""
-    return checks.instance("scheme", scheme, Scheme)._recipe  # noqa: SLF001
+    if type(scheme) is not Scheme:
+        checks.instance("scheme", scheme, Scheme)
+    return scheme._recipe  # noqa: SLF001
 
 
 def _mx(format: str, **options: Any) -> Scheme:

@@ -7,7 +7,7 @@ from nbquant._arithmetic.equation import Shared
 from nbquant._arithmetic.rounding import noise_key, uniform_noise
 from nbquant._arithmetic.statistics import Extremes, LargestMagnitude, to_float
 from nbquant._arithmetic.step import Site, Step
-from nbquant._backend.device import Job
+from nbquant._backend.job import Job
 from nbquant._base import checks
 from nbquant._base.blocks import Granularity, grid_of
 from nbquant._base.dtypes import FLOAT64

@@ -183,10 +183,9 @@ class _TorchRoundTrip(RuleStep):
 def _fake_quantize(
     source: Source, qp: QParams, product: np.dtype, per_channel: bool = False
 ) -> Any:
-    y = source.result(source.array.dtype)
     scaling = scaling_of(qp)
-    apply_step(_TorchRoundTrip(scaling.rule.method, product, per_channel), source, scaling, (y,))
-    return source.deliver(y)
+    step = _TorchRoundTrip(scaling.rule.method, product, per_channel)
+    return source.deliver(apply_step(step, scaling, source.device, source.array))
 
 
 def _copy(source: Source, array: Any) -> Any:

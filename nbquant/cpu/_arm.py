@@ -10,6 +10,7 @@ from nbquant._base.dtypes import INT8
 from nbquant._lanes import Emitter
 from nbquant._lanes.intrinsics import I32, VOID
 from nbquant.cpu._capabilities import DotProduct, FloatMode, Intrinsic, Target
+from nbquant.cpu._vectors import joined, vectors_of
 
 _I64, _BYTES, _WORDS = ir.IntType(64), ir.VectorType(ir.IntType(8), 16), ir.VectorType(I32, 4)
 
@@ -17,6 +18,17 @@ _I64, _BYTES, _WORDS = ir.IntType(64), ir.VectorType(ir.IntType(8), 16), ir.Vect
 _TBL = {
     n: Intrinsic(f"llvm.aarch64.neon.tbl{n}.v16i8", (), _BYTES, (_BYTES,) * (n + 1))
     for n in (1, 2, 4)
+}
+#: By the bits of the result's items, and whether they are signed.
+_NARROWING = {
+    (bits, signed): Intrinsic(
+        f"llvm.aarch64.neon.sqxt{'' if signed else 'u'}n.v{64 // bits}i{bits}",
+        (),
+        ir.VectorType(ir.IntType(bits), 64 // bits),
+        (ir.VectorType(ir.IntType(2 * bits), 64 // bits),),
+    )
+    for bits in (8, 16)
+    for signed in (False, True)
 }
 _SDOT = Intrinsic(
     "llvm.aarch64.neon.sdot.v4i32.v16i8", ("dotprod",), _WORDS, (_WORDS, _BYTES, _BYTES)
@@ -41,7 +53,7 @@ class Arm(Target):
     table_lanes = 16
     float_mode = FloatMode(_GET_FPCR.__call__, _SET_FPCR.__call__, settings=-1, default=0)
 
-    INTRINSICS = (*_TBL.values(), _SDOT, _GET_FPCR, _SET_FPCR)
+    INTRINSICS = (*_TBL.values(), *_NARROWING.values(), _SDOT, _GET_FPCR, _SET_FPCR)
     DOT_PRODUCTS = (DotProduct("sdot", 4, 4, (INT8, INT8), _SDOT.name),)
 
     def has(self, feature: str) -> bool:
@@ -55,6 +67,14 @@ class Arm(Target):
         target = llvm.Target.from_triple(llvm.get_process_triple())
         machine = target.create_target_machine(self.name, self.features)
         return "sdot" in machine.emit_assembly(llvm.parse_assembly(_SUM_OF_PRODUCTS))
+
+    def saturate(self, emitter: Emitter, words: Any, bits: int, signed: bool) -> Any:
+        if not vectors_of(emitter, words, 8):
+            return None
+        for size, is_signed in [(16, signed or bits == 8), (8, signed)][: 16 // bits]:
+            registers = vectors_of(emitter, words, 64 // size)
+            words = joined(emitter, [_NARROWING[size, is_signed](emitter, r) for r in registers])
+        return words
 
     def permute(self, emitter: Emitter, table: Any, index: Any) -> Any:
         builder, entries = emitter.builder, table.type.count

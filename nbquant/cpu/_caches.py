@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 from llvmlite import ir
 
+from nbquant._backend.planner import Slot
 from nbquant._lanes import Buffer, Lanes, Static, current_emitter, scratch, static
 from nbquant.cpu._emitter import CpuEmitter, prefetch_line
 from nbquant.cpu._target import CACHE_LINE, TARGET
@@ -17,7 +18,7 @@ from nbquant.cpu._target import CACHE_LINE, TARGET
 #: reading each line before it is overwritten.
 _STREAMED_BYTES = 48 << 20
 #: A smaller array is not worth the time that aligning it takes.
-_ALIGNED_BYTES = 16 << 10
+ALIGNED_BYTES = 16 << 10
 
 
 @static
@@ -28,8 +29,8 @@ class Stores(Static):
 _CACHED, _STREAMING = Stores(False), Stores(True)
 
 
-def stores_for(outputs: tuple[np.ndarray, ...]) -> Stores:
-    is_huge = outputs and outputs[0].nbytes >= _STREAMED_BYTES
+def stores_for(outputs: tuple[Slot, ...]) -> Stores:
+    is_huge = outputs and outputs[0].size * outputs[0].dtype.itemsize >= _STREAMED_BYTES
     return _STREAMING if is_huge and TARGET.streams else _CACHED
 
 
@@ -65,7 +66,7 @@ def through_memory(vector: Lanes) -> Iterator[Lanes]:
     return (spilled.load(lane) for lane in range(vector.width))
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype, smallest: int = _ALIGNED_BYTES) -> Any:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype, smallest: int = ALIGNED_BYTES) -> Any:
     """Like `np.empty`, but from `smallest` bytes up on a cache line, so no vector straddles two."""
     size = math.prod(shape) * dtype.itemsize
     if size < smallest:

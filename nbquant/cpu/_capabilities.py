@@ -93,6 +93,15 @@ class Target:
         """`Emitter.permute` for `table_lanes` int32 entries or fewer, and `width` indices."""
         raise NotImplementedError
 
+    @property
+    def packs(self) -> bool:
+        """`Emitter.packs`."""
+        return False
+
+    def saturate(self, emitter: Emitter, words: Any, bits: int, signed: bool) -> Any:
+        """`Emitter.saturate`, or None where LLVM does as well by itself."""
+        return None
+
     def narrow_bfloat16(self, emitter: Emitter, x: Any, portable: Callable[[], Any]) -> Any:
         """`Emitter.narrow` for bfloat16."""
         return portable()

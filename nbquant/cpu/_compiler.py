@@ -22,6 +22,7 @@ from numba import njit, types
 from numba.extending import intrinsic
 
 from nbquant._backend.compiling import compile_once
+from nbquant._backend.planner import Slot
 from nbquant._lanes import Static, StaticType, current_emitter, element_type, traced
 from nbquant._lanes.emitter import emitting
 from nbquant._lanes.numba_internals import CFunc, call_dispatcher, make_array
@@ -29,11 +30,11 @@ from nbquant._lanes.tracing import from_numba
 from nbquant.cpu._numba_cache import DiskCache
 
 Kernel: TypeAlias = Callable[..., None]
-#: A kernel's address, then its arrays and ints. Each fills one slot of a frame.
+#: A kernel's address, then its arrays and ints, or slots for them. Each fills a cell of a frame.
 Stage: TypeAlias = list[Any]
 
-#: A slot holds an int, or an array's address and length.
-SLOT_WORDS = 2
+#: A cell holds an int, or an array's address, its length and its item size.
+CELL_WORDS = 3
 WORD = ir.IntType(64)
 
 # Kernels never allocate, so they need no reference counting.
@@ -93,12 +94,12 @@ def _flatten(operands: tuple[Any, ...], stage: Stage) -> tuple[Any, ...]:
     kinds: list[Any] = [type(operands)]
     for operand in operands:
         kind = type(operand)
-        if kind is np.ndarray:
+        if kind is np.ndarray or (kind is Slot and operand.dtype is not None):
             stage.append(operand)
-            kinds.append((kind, operand.dtype))
-        elif kind is int:
+            kinds.append((np.ndarray, operand.dtype))
+        elif kind is int or kind is Slot:
             stage.append(operand)
-            kinds.append(kind)
+            kinds.append(int)
         elif kind is Flat:
             stage += operand.values
             kinds.append(operand.kinds)
@@ -148,26 +149,26 @@ def _caller(kernel: Kernel, operand_types: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         frame, task = values
         words = builder.inttoptr(frame, WORD.as_pointer())
-        slots = (builder.gep(words, [WORD(word)]) for word in count(0, SLOT_WORDS))
-        operands = [_read(context, builder, item, slots) for item in operand_types]
+        cells = (builder.gep(words, [WORD(word)]) for word in count(0, CELL_WORDS))
+        operands = [_read(context, builder, item, cells) for item in operand_types]
         argument_types, arguments = (types.int64, *operand_types), [task, *operands]
         if kernel in _TRACED:
             with emitting(builder, context):
                 kernel(*map(functools.partial(from_numba, builder), argument_types, arguments))
         else:
             call_dispatcher(context, builder, helper(kernel), argument_types, arguments)
-        return builder.ptrtoint(next(slots), WORD)
+        return builder.ptrtoint(next(cells), WORD)
 
     return intrinsic(lambda typing_context, frame, task: (types.int64(frame, task), generate))
 
 
-def _read(context: Any, builder: Any, numba_type: Any, slots: Iterator[Any]) -> Any:
+def _read(context: Any, builder: Any, numba_type: Any, cells: Iterator[Any]) -> Any:
     if isinstance(numba_type, types.BaseTuple):
-        items = [_read(context, builder, item, slots) for item in numba_type]
+        items = [_read(context, builder, item, cells) for item in numba_type]
         return context.make_tuple(builder, numba_type, items)
     if isinstance(numba_type, types.Array):
-        slot = next(slots)
-        pointer = builder.inttoptr(builder.load(slot), WORD.as_pointer())
-        length = builder.load(builder.gep(slot, [WORD(1)]))
+        cell = next(cells)
+        pointer = builder.inttoptr(builder.load(cell), WORD.as_pointer())
+        length = builder.load(builder.gep(cell, [WORD(1)]))
         return make_array(context, builder, numba_type, pointer, length)
-    return builder.load(next(slots)) if numba_type == types.int64 else context.get_dummy_value()
+    return builder.load(next(cells)) if numba_type == types.int64 else context.get_dummy_value()

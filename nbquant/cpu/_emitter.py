@@ -19,6 +19,8 @@ _BYTES_AHEAD = 2048
 
 class CpuEmitter(Emitter):
     converts_half = TARGET.converts_half
+    saturates = True
+    packs = TARGET.packs
     #: While this is set, whole vectors are stored around the caches.
     streaming = False
     #: While this is set, an access to a vector also asks for the memory that lies ahead of it.
@@ -37,6 +39,9 @@ class CpuEmitter(Emitter):
         if name == "bfloat16":
             return TARGET.narrow_bfloat16(self, x, portable)
         return super().narrow(name, x, portable)
+
+    def saturate(self, words: Any, bits: int, signed: bool, portable: Callable[[], Any]) -> Any:
+        return TARGET.saturate(self, words, bits, signed) or portable()
 
     def _size(self, llvm_type: Any) -> int:
         return int(llvm_type.get_abi_size(self.context.target_data))

@@ -1,48 +1,49 @@
 """The traversal that runs any `OnePass` encoder."""
 
+import operator
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from nbquant._arithmetic.step import Site, Step
-from nbquant._base.dtypes import FLOAT32, INT64, UINT64
+from nbquant._backend.planner import Planner, Slot
+from nbquant._base.dtypes import FLOAT32, INT32, INT64, UINT64
 from nbquant._lanes import Buffer, Lanes, constant, iota, minimum, scratch, where
-from nbquant._lanes.control import Variable, either, loop, loop_while, pieces
+from nbquant._lanes.control import Variable, either, loop, loop_while, narrowing_pieces, when
 from nbquant._layouts.bits import row_of
 from nbquant._layouts.encoders import Choice, OnePass
-from nbquant.cpu._caches import in_sequence
+from nbquant.cpu._caches import in_sequence, prefetch
 from nbquant.cpu._compiler import bind, traced_kernel
-from nbquant.cpu._launch import launch
+from nbquant.cpu._launch import plan_launch
 from nbquant.cpu._partials import Partials, Staging
 from nbquant.cpu._schedule import TASK_SIZE
-from nbquant.cpu._target import WIDTH
+from nbquant.cpu._target import CACHE_LINE, STRIDE, WIDTH
+from nbquant.cpu._verdicts import first_refused, new_verdict, refuse
 
 _ZERO = constant(0, INT64)
 
 
 def encode(
-    encoder: OnePass, x: np.ndarray, data: np.ndarray | None, blocks: int, length: int
-) -> int | None:
+    planner: Planner, encoder: OnePass, x: Slot, data: Slot | None, blocks: int, length: int
+) -> Slot:
     blocks_per_task = max(TASK_SIZE // max(length, 1), 1)
     # A batch is read twice, so it should stay in the first-level cache.
     batch_size = min(max(blocks_per_task // 4, 1), WIDTH)
-    bad = np.full(-(-blocks // blocks_per_task), blocks)
-    share = (blocks, length, blocks_per_task, batch_size)
-    launch(bad.size, x.size, bind(_kernel, encoder, share, x, data, bad))
-    first = int(bad.min(initial=blocks))
-    return None if first == blocks else first
+    share, verdict = (blocks, length, blocks_per_task, batch_size), new_verdict(planner)
+    stage = bind(_kernel, encoder, share, x, data, verdict)
+    plan_launch(planner, -(-blocks // blocks_per_task), x.size, stage)
+    return first_refused(planner, verdict)
 
 
 @traced_kernel
 def _kernel(
-    task: Lanes, encoder: OnePass, share: Any, x: Buffer, data: Buffer | None, bad: Buffer
+    task: Lanes, encoder: OnePass, share: Any, x: Buffer, data: Buffer | None, verdict: Buffer
 ) -> None:
     """Measures a batch of blocks, chooses their headers in one vector, then writes them.
 
-    `bad[task]` gets the first block that is not valid, if there is one.
+    It stops at the first block that is not valid.
     """
     blocks, length, blocks_per_task, batch_size = share
-    length, staging = encoder.layout.length(length), Staging(encoder.statistic)
+    length = encoder.layout.length(length)
     next_block, stop = (
         Variable(task * blocks_per_task),
         minimum((task + 1) * blocks_per_task, blocks),
@@ -50,13 +51,11 @@ def _kernel(
     for _ in loop_while(lambda: next_block.get() < stop):
         first = next_block.get()
         batch = minimum(batch_size, stop - first)
-        for i in loop(0, batch):
-            staging.put(i, _measure(encoder.statistic, row_of(x, first + i, length), length))
-        choice = encoder.choose(*staging.folded())
+        choice = encoder.choose(*_totals(encoder, row_of(x, first, length), batch, length))
         first_invalid = where(choice.valid, WIDTH, iota(WIDTH)).fold(minimum).to(INT64)
         with either(first_invalid < batch) as (refused, accepted):
             with refused:
-                bad.store(task, first + first_invalid)
+                refuse(verdict, first + first_invalid)
                 next_block.set(stop)
             with accepted:
                 if data is not None:
@@ -64,13 +63,38 @@ def _kernel(
                 next_block.set(first + batch)
 
 
-def _measure(statistic: Step, block: Buffer, length: Lanes) -> Partials:
-    partials = Partials(statistic)
-    for at, count in pieces(_ZERO, length, WIDTH):
-        with in_sequence():
-            values = block.load(at, WIDTH, count).to(FLOAT32)
-        partials.add(statistic.apply(Site(at.to(UINT64) + iota(WIDTH, UINT64)), values), count)
-    return partials
+def _totals(encoder: OnePass, x: Buffer, batch: Lanes, length: Lanes) -> Sequence[Lanes]:
+    """Those of the encoder's statistic, with a lane for each block."""
+    blocks = (encoder.layout.block, x, batch, length)
+    if encoder.guess is None:
+        return _measure(encoder.statistic.sketch, *blocks)
+    *guessed, is_right = _measure(encoder.guess, *blocks)
+    totals = [Variable(total) for total in guessed]
+    with when((~is_right & (iota(WIDTH) < batch.to(INT32))).fold(operator.or_)):
+        for total, exact in zip(totals, _measure(encoder.statistic, *blocks), strict=True):
+            total.set(exact)
+    return [total.get() for total in totals]
+
+
+def _measure(
+    step: Step, block: int | None, x: Buffer, batch: Lanes, length: Lanes
+) -> Sequence[Lanes]:
+    staging = Staging(step)
+    widths = _widths(block)
+    for i in loop(0, batch):
+        partials = Partials(step)
+        for at, width, count in narrowing_pieces(_ZERO, length, widths):
+            with in_sequence():
+                values = row_of(x, i, length).load(at, width, count).to(FLOAT32)
+            site = Site(at.to(UINT64) + iota(width, UINT64))
+            partials.add(step.apply(site, values), count, width)
+        staging.put(i, partials)
+    return step.resolve(*staging.folded())
+
+
+def _widths(run: int | None) -> tuple[int, ...]:
+    """For runs of that many values, or of any number."""
+    return (STRIDE, WIDTH) if run is None else (max(min(run, STRIDE), WIDTH), WIDTH)
 
 
 def _write(
@@ -89,9 +113,15 @@ def _write(
         places = layout.places(data, first + i, length)
         encoder.store_header(places, {name: field.load(i) for name, field in header.items()})
         values, own_params = row_of(x, first + i, length), [param.load(i) for param in params]
-        for at, count in pieces(_ZERO, layout.positions(length), WIDTH):
+        run = layout.codes[0][1].run
+        widths = _widths(layout.block if run == 1 else run)
+        for at, width, count in narrowing_pieces(_ZERO, layout.positions(length), widths):
+            if layout.block is None:
+                # The next batch comes in meanwhile. Behind short blocks it does so unasked.
+                for line in range(0, width, CACHE_LINE // x.dtype.itemsize):
+                    prefetch(values, batch * length + at + line)
             with in_sequence():
-                encoder.store_piece(places, values, own_params, at, WIDTH, count)
+                encoder.store_piece(places, values, own_params, at, width, count)
 
 
 def _by_lane(vector: Lanes) -> Buffer:

@@ -5,6 +5,7 @@ import operator
 import os
 import threading
 import time
+from collections.abc import Hashable
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -13,14 +14,15 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import njit, prange, types
-from numba.extending import NativeValue, intrinsic, models, register_model, unbox
+from numba.extending import intrinsic
 
 from nbquant._backend.compiling import compile_once
-from nbquant._lanes.intrinsics import BYTE_POINTER
-from nbquant._lanes.numba_internals import array_reader, for_range, memset
-from nbquant.cpu._compiler import SLOT_WORDS, WORD, Stage
+from nbquant._backend.planner import Action, Planner
+from nbquant._lanes.numba_internals import memset
+from nbquant.cpu._compiler import CELL_WORDS, WORD, Stage
 from nbquant.cpu._contention import Contention
 from nbquant.cpu._emitter import ieee_mode
+from nbquant.cpu._frames import END, NO_TEMPLATE, TEMPLATE, VALUES, frame_address, template_of
 from nbquant.cpu._numba_cache import DiskCache
 
 #: With fewer values than this to visit, waking the threads costs more than they save.
@@ -30,8 +32,6 @@ _SHARES_HELPED = 4
 #: Counters lie this many bytes apart, so that no two are fetched together.
 _COUNTER_SPACING = 128
 _FORKED_WITHOUT_EXEC = 0x40
-#: In place of a kernel's address, it ends a frame.
-_END = [0]
 
 
 def launch(tasks: int, work: int, *stages: Stage) -> None:
@@ -39,18 +39,24 @@ def launch(tasks: int, work: int, *stages: Stage) -> None:
 
     `work` is about the number of values that all the tasks visit. Tasks must be independent.
     """
-    frame = functools.reduce(operator.add, stages) + _END
-    is_large = tasks > 1 and work >= PARALLEL_WORK
-    # The workqueue layer aborts if two threads enter it, so a second caller runs serially.
-    if is_large and _threads_are_safe() and _POOL.acquire(blocking=False):
-        try:
-            failures = _run_large(frame, tasks, work)
-        finally:
-            _POOL.release()
-    else:
-        failures = _runner(False)(frame, tasks, 1)
-    if failures:
-        raise RuntimeError("an nbquant kernel failed, which is a bug: its error is printed above")
+    frame = _frame_of(stages)
+    _launcher(NO_TEMPLATE, frame[0], tasks, work)(frame)
+
+
+def plan_launch(planner: Planner, tasks: int, work: int, *stages: Stage) -> None:
+    """`launch`, for stages that have slots in place of arrays."""
+    frame = _frame_of(stages)
+    planner.act(_launcher(template_of(frame), frame[0], tasks, work))
+
+
+def _frame_of(stages: tuple[Stage, ...]) -> Stage:
+    return functools.reduce(operator.add, stages) + END
+
+
+def _launcher(template: bytes, kernel: int, tasks: int, work: int) -> Action:
+    if tasks > 1 and work >= PARALLEL_WORK:
+        return functools.partial(_run_large, template, (kernel, work), tasks, work)
+    return functools.partial(_runner(False), template, tasks, 1)
 
 
 def thread_limit() -> int:
@@ -63,17 +69,22 @@ _CONTENTION = Contention()
 _IMPORTED_BY = os.getpid()
 
 
-def _run_large(frame: Stage, tasks: int, work: int) -> int:
+def _run_large(template: bytes, job: Hashable, tasks: int, work: int, values: list[Any]) -> None:
     """Uses the threads, unless other programs have lately been holding the cores."""
-    parallel, job = not _CONTENTION.favors_serial(work), (frame[0], work)
-    run, start = _runner(parallel), time.perf_counter()
-    failures: int = run(frame, tasks, min(tasks, thread_limit()) if parallel else 1)
-    seconds = time.perf_counter() - start
-    if parallel:
-        _CONTENTION.record_parallel(job, work, seconds)
-    else:
-        _CONTENTION.record_serial(job, seconds)
-    return failures
+    # The workqueue layer aborts if two threads enter it, so a second caller runs serially.
+    if not (_threads_are_safe() and _POOL.acquire(blocking=False)):
+        return _runner(False)(template, tasks, 1, values)
+    try:
+        parallel = not _CONTENTION.favors_serial(work)
+        run, start = _runner(parallel), time.perf_counter()
+        run(template, tasks, min(tasks, thread_limit()) if parallel else 1, values)
+        seconds = time.perf_counter() - start
+        if parallel:
+            _CONTENTION.record_parallel(job, work, seconds)
+        else:
+            _CONTENTION.record_serial(job, seconds)
+    finally:
+        _POOL.release()
 
 
 def _threads_are_safe() -> bool:
@@ -102,9 +113,9 @@ def _start_threads() -> None:
     multiprocessing.set_start_method(start_method, force=True)
 
 
-def _run_tasks(frame: Any, tasks: int, shares: int) -> int:
+def _run_tasks(template: Any, tasks: int, shares: int, values: Any) -> None:
     """Each thread works through its share of the tasks, then helps with the next few shares."""
-    first_stage, counters = _address(frame), _zeroed_counters(shares)
+    first_stage, counters = frame_address(template, values), _zeroed_counters(shares)
     failures = 0
     for thread in prange(shares):
         for helped in range(min(shares, _SHARES_HELPED)):
@@ -117,7 +128,8 @@ def _run_tasks(frame: Any, tasks: int, shares: int) -> int:
                     stage = _run_stage(_kernel_at(stage), stage, task)
                 failures += stage == 0
                 task = first + _count_up(counters, share)
-    return failures
+    if failures:
+        raise RuntimeError("an nbquant kernel failed, which is a bug: its error is printed above")
 
 
 @compile_once
@@ -129,41 +141,7 @@ def _runner(parallel: bool) -> Any:
     function.__qualname__ = cache.symbol
     dispatcher = njit(nogil=True, parallel=parallel, no_cfunc_wrapper=True)(function)
     with cache.serving(dispatcher):
-        return dispatcher.compile((_FrameType(), types.int64, types.int64))
-
-
-class _FrameType(types.Opaque):
-    """A list of ints and NumPy arrays, copied to the stack as slots."""
-
-    def __init__(self) -> None:
-        super().__init__("nbquant_frame")
-
-
-register_model(_FrameType)(models.OpaqueModel)
-
-
-@unbox(_FrameType)
-def _unbox_frame(frame_type: Any, items: Any, unboxing: Any) -> Any:
-    builder, python = unboxing.builder, unboxing.pyapi
-    length = python.list_size(items)
-    frame = builder.alloca(WORD, builder.mul(length, WORD(SLOT_WORDS)))
-    read_array = array_reader(unboxing)
-    with for_range(builder, length) as loop:
-        item = python.list_getitem(items, loop.index)
-        slot = builder.gep(frame, [builder.mul(loop.index, WORD(SLOT_WORDS))])
-        is_ndarray, array = read_array(item)
-        with builder.if_else(builder.not_(is_ndarray)) as (is_int, is_array):
-            with is_int:
-                builder.store(python.long_as_longlong(item), slot)
-            with is_array:
-                builder.store(builder.ptrtoint(array.data, WORD), slot)
-                builder.store(array.nitems, builder.gep(slot, [WORD(1)]))
-    return NativeValue(builder.bitcast(frame, BYTE_POINTER), is_error=python.c_api_error())
-
-
-@intrinsic
-def _address(typing_context: Any, frame: Any) -> Any:
-    return types.int64(frame), lambda _, builder, __, values: builder.ptrtoint(values[0], WORD)
+        return dispatcher.compile((TEMPLATE, types.int64, types.int64, VALUES))
 
 
 @intrinsic
@@ -208,6 +186,6 @@ def _run_stage(typing_context: Any, kernel: Any, stage: Any, task: Any) -> Any:
         kernel, stage, task = values
         function = builder.inttoptr(kernel, ir.FunctionType(WORD, [WORD, WORD]).as_pointer())
         with ieee_mode(builder):
-            return builder.call(function, [builder.add(stage, WORD(8 * SLOT_WORDS)), task])
+            return builder.call(function, [builder.add(stage, WORD(8 * CELL_WORDS)), task])
 
     return types.int64(types.int64, types.int64, types.int64), generate

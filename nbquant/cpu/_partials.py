@@ -21,10 +21,14 @@ def active(term: Lanes, count: Lanes | None, otherwise: Lanes | float) -> Lanes:
 
 
 def store_all(
-    buffers: Sequence[Buffer], at: Lanes | int, count: Lanes | None, values: Sequence[Lanes]
+    buffers: Sequence[Buffer],
+    at: Lanes | int,
+    count: Lanes | None,
+    values: Sequence[Lanes],
+    width: int = WIDTH,
 ) -> None:
     for buffer, value in zip(buffers, values, strict=True):
-        buffer.store(at, value.broadcast(WIDTH), count)
+        buffer.store(at, value.broadcast(width), count)
 
 
 class Partials:
@@ -34,9 +38,16 @@ class Partials:
         self._totals = folded_totals(step)
         self._vectors = [Variable(constant([t.identity] * WIDTH, t.dtype)) for t in self._totals]
 
-    def add(self, terms: Sequence[Lanes], count: Lanes | None) -> None:
+    def add(self, terms: Sequence[Lanes], count: Lanes | None, width: int = WIDTH) -> None:
+        """The terms may be several vectors wide."""
         for total, vector, term in zip(self._totals, self._vectors, terms, strict=True):
-            vector.set(total.combine(active(term, count, total.identity), vector.get()))
+            term = active(term.broadcast(width), count, total.identity)
+            parts = [term[start : start + WIDTH] for start in range(0, width, WIDTH)]
+            # Floats keep their order. Others meet first, so that fewer wait for the last turn.
+            if total.dtype.kind != "f":
+                parts = [reduce(total.combine, parts)]
+            for part in parts:
+                vector.set(total.combine(part, vector.get()))
 
     def get(self) -> list[Lanes]:
         return [vector.get() for vector in self._vectors]

@@ -1,13 +1,10 @@
 """Cuts a grid into tasks. The cuts never depend on the number of threads, so neither do sums."""
 
-import functools
 import math
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from nbquant._base.blocks import Axis, Grid, grid_of, last_index
 from nbquant._base.dtypes import UINT32, UINT64
-from nbquant.cpu._compiler import Flat, Stage
 from nbquant.cpu._target import WIDTH
 
 #: The elements in a task: enough to hide its set-up, few enough to stay in cache between stages.
@@ -43,19 +40,15 @@ class Schedule:
         #: Whether a block comes in several runs, or has a copy of its totals that some task skips.
         self.revisits = share.pieces > 1 or repeats > 1 or any(a.block > 1 for a in axes[:-1])
         self.positions = UINT32 if last_index(axes) < 1 << 32 else UINT64
-        #: The start of the stage for each kind of job that has used this schedule.
-        self.bound: dict[Hashable, Stage] = {}
         # With at least two axes, most grids share their kernels.
-        self.geometry = Flat((share, axes if len(axes) > 1 else (Axis(1, 1, 0, 0), *axes)))
+        self.geometry = (share, axes if len(axes) > 1 else (Axis(1, 1, 0, 0), *axes))
 
 
-@functools.lru_cache(maxsize=4096)
 def flat_schedule(size: int, span: int) -> Schedule:
     """For a job without blocks, whose tasks must line up with those of another."""
     return Schedule(Share(size, span, span, 1), grid_of((size,)).axes)
 
 
-@functools.lru_cache(maxsize=4096)
 def schedule_of(grid: Grid, totals_per_block: int, whole_blocks: bool = False) -> Schedule:
     """`whole_blocks` keeps each block within one task, however large it is."""
     axes, blocks, repeats = grid.axes, grid.blocks, 1

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._arithmetic.step import Site, Tally, like
-from nbquant._backend.device import Job
+from nbquant._arithmetic.step import Site, Step, Tally, like
+from nbquant._backend.job import Job
 from nbquant._base.dtypes import BOOL, INT32, INT64, UINT64
 from nbquant._lanes import (
     Buffer,
@@ -25,14 +25,19 @@ from nbquant._lanes import (
     static,
     where,
 )
-from nbquant._lanes.control import Variable, either, loop, loop_while, pieces, when
+from nbquant._lanes.control import (
+    Variable,
+    either,
+    loop,
+    loop_while,
+    narrowing_pieces,
+    pieces,
+    when,
+)
 from nbquant.cpu._caches import Stores, finish_stores, in_sequence, prefetch, through_memory
 from nbquant.cpu._compiler import traced_kernel
 from nbquant.cpu._partials import Partials, Staging, active, fold_runs, folded_totals, store_all
-from nbquant.cpu._target import WIDTH
-
-#: A load may have to wait for the addresses of all earlier stores, so a tally loads many at once.
-_TALLY_WIDTH = 4 * WIDTH
+from nbquant.cpu._target import CACHE_LINE, WIDTH
 
 
 @static
@@ -42,6 +47,8 @@ class Manner(Static):
     positions: np.dtype
     #: Whether a task comes back to a block, so that it must add to the totals in memory.
     revisits: bool
+    #: How many values `along_blocks` takes at a time, as long as they last, and then after that.
+    widths: tuple[int, ...]
 
 
 @static
@@ -59,7 +66,7 @@ def along_blocks(task: Lanes, *operands: Any) -> None:
     sweep = _Sweep(task, *operands)
     step, axes, start, stop = sweep.job.step, sweep.axes, sweep.start, sweep.stop
     columns, length, _, index_stride = axes[-1]
-    width = _TALLY_WIDTH if isinstance(step, Tally) and step.is_brief else WIDTH
+    step, widths = step.sketch, sweep.manner.widths
     blocks_run_on = axes[0].block == 1 if len(axes) == 2 else constant(False, BOOL)
     staging, batch = Staging(step), Variable(constant(0, INT64))
     row, first_column = Variable(start // columns), start % columns
@@ -72,8 +79,9 @@ def along_blocks(task: Lanes, *operands: Any) -> None:
         for _ in loop_while(lambda: at.get() < row_stop):  # noqa: B023
             end, partials = minimum(block_stop.get(), row_stop), Partials(step)
             params = [param and param.load(block.get()) for param in sweep.job.per_block]
-            for first, count in pieces(at.get(), end, width):
-                partials.add(sweep.visit(params, origin, block.get(), first, count, width), count)
+            for first, width, count in narrowing_pieces(at.get(), end, widths):
+                terms = sweep.visit(step, params, origin, block.get(), first, count, width)
+                partials.add(terms, count, width)
             at.set(end)
             block_stop.set(block_stop.get() + length)
             staging.put(batch.get(), partials)
@@ -81,7 +89,8 @@ def along_blocks(task: Lanes, *operands: Any) -> None:
             batch.set(batch.get() + 1)
             # Totals are folded for a vector's worth of consecutive blocks at once.
             with when((batch.get() == WIDTH) | (end == stop) | (end == row_stop) & ~blocks_run_on):
-                sweep.add_totals(block.get() - batch.get(), batch.get(), staging.folded())
+                totals = step.resolve(*staging.folded())
+                sweep.add_totals(block.get() - batch.get(), batch.get(), totals)
                 batch.set(0)
         block_stop.set(row_stop + length)
         row.set(row.get() + 1)
@@ -146,17 +155,25 @@ class _Sweep:
                 buffer.store(at, identities, minimum(last - at, WIDTH))
 
     def visit(
-        self, params: Any, origin: Lanes, block: Lanes, at: Lanes, count: Any, width: int = WIDTH
+        self,
+        step: Step,
+        params: Any,
+        origin: Lanes,
+        block: Lanes,
+        at: Lanes,
+        count: Any,
+        width: int,
     ) -> Sequence[Lanes]:
-        """Applies the step to one vector, or to its first `count` lanes, and returns the terms.
+        """Applies the step to `width` values, or to their first `count`, and returns the terms.
 
         `origin` is the C-order index that element 0 would have, were the row to reach back to it.
         """
-        step, inputs, outputs, per_block, _, operands = self.job
+        _, inputs, outputs, per_block, _, operands = self.job
         stride, dtype = self.axes[-1].index_stride, self.manner.positions
         position = (origin + at * stride).to(dtype) + iota(width, dtype) * stride.to(dtype)
         if self._lookahead is not None:
-            prefetch(inputs[0], at + self._lookahead)
+            for line in range(0, width, CACHE_LINE // inputs[0].dtype.itemsize):
+                prefetch(inputs[0], at + self._lookahead + line)
         with in_sequence():
             values = [buffer.load(at, width, count) for buffer in inputs]
         site = Site(position.to(UINT64), like(per_block, params), self._uniform, operands)
@@ -169,7 +186,7 @@ class _Sweep:
                 _scatter_add(counts, index, active(weight, count, 0))
             return ()
         with in_sequence(self.manner.stores):
-            store_all(outputs, at, count, results[: len(outputs)])
+            store_all(outputs, at, count, results[: len(outputs)], width)
         return results[len(outputs) :]
 
     def add_totals(self, block: Lanes, count: Lanes | None, folded: Iterable[Lanes]) -> None:
@@ -219,7 +236,9 @@ def _visit_across(
         left = None if count is None else clamp(count - offset, 0, WIDTH)
         owner, partials = block + constant(owners, INT64), Partials(step)
         for start in starts:
-            partials.add(sweep.visit(params, origin, owner, start + offset, left), left)
+            partials.add(
+                sweep.visit(step, params, origin, owner, start + offset, left, WIDTH), left
+            )
         vectors.append(partials.get())
     by_total = map(list, zip(*vectors, strict=True))
     sweep.add_totals(block, blocks, map(fold_runs, folded_totals(step), by_total))
@@ -228,6 +247,6 @@ def _visit_across(
 def _scatter_add(counts: Buffer, index: Lanes, weight: Lanes) -> None:
     positions, amounts = through_memory(index), through_memory(weight)
     for _ in range(0, index.width, 8):
-        # Several positions are read ahead, for the same reason as with `_TALLY_WIDTH`.
+        # Several positions are read ahead, since a load may wait for all earlier stores.
         for position in list(islice(positions, 8)):
             counts.store(position, counts.load(position) + next(amounts))

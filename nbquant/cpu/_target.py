@@ -15,4 +15,6 @@ TARGET = {"x86_64": X86, "aarch64": Arm, "arm64": Arm}.get(ARCHITECTURE, Target)
     get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES,
 )
 WIDTH = TARGET.width
+#: The values in a turn of a long loop. Four vectors narrow to one of bytes with few shuffles.
+STRIDE = 4 * WIDTH
 CACHE_LINE = 64

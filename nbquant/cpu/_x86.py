@@ -1,5 +1,6 @@
 """What each x86-64 CPU can do."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from nbquant._lanes import Emitter
 from nbquant._lanes.intrinsics import I1, I32, VOID
 from nbquant._lanes.numba_internals import alloca_once, alloca_once_value, if_unlikely, is_not_null
 from nbquant.cpu._capabilities import DotProduct, FloatMode, Intrinsic, Target
+from nbquant.cpu._vectors import joined, lane_indices, vectors_of
 
 #: Turning a feature off also turns off those that are built on it.
 _BUILT_ON = {
@@ -43,6 +45,18 @@ _PMADDWD_512 = _on_vectors("avx512.pmaddw.d.512", "avx512bw", 512, 16, 16)
 _PDPBUSD_256 = _on_vectors("avx512.vpdpbusd.256", "avxvnni", 256, 32, 8, 8)
 _PDPBUSD_512 = _on_vectors("avx512.vpdpbusd.512", "avx512vnni", 512, 32, 8, 8)
 
+#: By the bits of the result's items, and whether they are signed.
+_PACKS = {
+    (bits, signed): Intrinsic(
+        f"llvm.x86.avx2.pack{'s' if signed else 'u'}s{'dw' if bits == 16 else 'wb'}",
+        ("avx2",),
+        _vector(256, bits),
+        (_vector(256, 2 * bits),) * 2,
+    )
+    for bits in (8, 16)
+    for signed in (False, True)
+}
+
 _ZMM_FLOATS = ir.VectorType(ir.FloatType(), 16)
 _TO_BFLOAT16 = Intrinsic(
     "llvm.x86.avx512bf16.cvtneps2bf16.512", ("avx512bf16",), _vector(256, 16), (_ZMM_FLOATS,)
@@ -71,7 +85,7 @@ class X86(Target):
 
     INTRINSICS = (
         *(_PERMD_256, _PERMD_512, _PMADDWD_256, _PMADDWD_512, _PDPBUSD_256, _PDPBUSD_512),
-        *(_TO_BFLOAT16, _CLASSIFY, _STORE_MXCSR, _LOAD_MXCSR),
+        *(_TO_BFLOAT16, _CLASSIFY, _STORE_MXCSR, _LOAD_MXCSR, *_PACKS.values()),
     )
     # Without VNNI the codes are widened: `vpmaddubsw`, for bytes, saturates its sums at 32767.
     DOT_PRODUCTS = (
@@ -102,13 +116,35 @@ class X86(Target):
         table = emitter.builder.shuffle_vector(table, table, index.type(filled))
         return (_PERMD_512 if self.width == 16 else _PERMD_256)(emitter, table, index)
 
-    def narrow_bfloat16(self, emitter: Emitter, x: Any, portable: Callable[[], Any]) -> Any:
-        if x.type != _ZMM_FLOATS or not (self.has("avx512bf16") and self.has("avx512dq")):
-            return portable()
+    @property
+    def packs(self) -> bool:
+        return self.width == 8 and self.has("avx2")
+
+    def saturate(self, emitter: Emitter, words: Any, bits: int, signed: bool) -> Any:
+        """A pack works within each half of a vector. One shuffle at the end restores the order."""
+        vectors = vectors_of(emitter, words, 8) if self.packs else []
+        if len(vectors) not in (1, 2, 4):
+            return None
         builder = emitter.builder
-        converted, usual = _TO_BFLOAT16(emitter, x), builder.block
+        halves = [[[2 * i], [2 * i + 1]] for i in range(len(vectors))]
+        for pack in (_PACKS[16, signed or bits == 8], _PACKS[8, signed])[: 16 // bits]:
+            pairs = [(i, min(i + 1, len(vectors) - 1)) for i in range(0, len(vectors), 2)]
+            vectors = [pack(emitter, vectors[i], vectors[j]) for i, j in pairs]
+            halves = [[halves[i][h] + halves[j][h] for h in (0, 1)] for i, j in pairs]
+        # Each number stands for four of the words.
+        order = [quarter for vector in halves for half in vector for quarter in half]
+        lanes = [4 * order.index(i // 4) + i % 4 for i in range(words.type.count)]
+        return builder.shuffle_vector(vectors[0], vectors[-1], lane_indices(lanes))
+
+    def narrow_bfloat16(self, emitter: Emitter, x: Any, portable: Callable[[], Any]) -> Any:
+        vectors = vectors_of(emitter, x, 16)
+        if not (vectors and self.has("avx512bf16") and self.has("avx512dq")):
+            return portable()
+        builder, usual = emitter.builder, emitter.builder.block
+        converted = joined(emitter, [_TO_BFLOAT16(emitter, vector) for vector in vectors])
         # The instruction would flush a subnormal to zero, and keep the payload of a NaN.
-        odd = builder.bitcast(_CLASSIFY(emitter, x, I32(_NAN_OR_SUBNORMAL)), ir.IntType(16))
+        classes = (_CLASSIFY(emitter, vector, I32(_NAN_OR_SUBNORMAL)) for vector in vectors)
+        odd = builder.bitcast(functools.reduce(builder.or_, classes), ir.IntType(16))
         with if_unlikely(builder, is_not_null(builder, odd)):
             otherwise = portable(), builder.block
         result = builder.phi(converted.type)

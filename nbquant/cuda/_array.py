@@ -47,7 +47,7 @@ def dense_strides(shape: Shape, itemsize: int) -> Shape:
 class DeviceArray:
     """`strides` are in bytes, and None is C order."""
 
-    __slots__ = ("_strides", "address", "dtype", "is_view", "memory", "shape", "size")
+    __slots__ = ("address", "dtype", "is_view", "memory", "own_strides", "shape")
 
     def __init__(
         self,
@@ -62,10 +62,13 @@ class DeviceArray:
         self.address = address
         self.shape = shape
         self.dtype = dtype
-        self.size = math.prod(shape)
-        self._strides = strides
+        self.own_strides = strides
         #: Whether the memory's owner may have another shape or order.
         self.is_view = is_view
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def ndim(self) -> int:
@@ -73,17 +76,19 @@ class DeviceArray:
 
     @property
     def strides(self) -> Shape:
-        return self._strides or dense_strides(self.shape, self.dtype.itemsize)
+        return self.own_strides or dense_strides(self.shape, self.dtype.itemsize)
 
     @property
     def flags(self) -> Flags:
-        is_dense, writeable = self._strides is None or self._has_no_gaps(), self.memory.writeable
+        is_dense, writeable = self.own_strides is None or self._has_no_gaps(), self.memory.writeable
         return _ORDINARY if is_dense and writeable else Flags(is_dense, writeable)
 
     def _has_no_gaps(self) -> bool:
         dense = dense_strides(self.shape, self.dtype.itemsize)
         axes = zip(self.shape, self.strides, dense, strict=True)
-        return self._strides == dense or not self.size or all(n == 1 or a == b for n, a, b in axes)
+        return (
+            self.own_strides == dense or not self.size or all(n == 1 or a == b for n, a, b in axes)
+        )
 
     def transpose(self, order: tuple[int, ...]) -> DeviceArray:
         shape, strides = (tuple(each[i] for i in order) for each in (self.shape, self.strides))
@@ -93,14 +98,14 @@ class DeviceArray:
         """Never copies: raises ValueError where NumPy would."""
         if shape == self.shape:
             return self
-        if self._strides is None and type(shape) is tuple and math.prod(shape) == self.size:
+        if self.own_strides is None and type(shape) is tuple and math.prod(shape) == self.size:
             return self._view(shape, self.dtype, None)
         like = self._stand_in().reshape(shape, copy=False)
         return self._view(like.shape, self.dtype, like.strides)
 
     def view(self, dtype: np.dtype) -> DeviceArray:
         if dtype.itemsize == self.dtype.itemsize:
-            return self._view(self.shape, dtype, self._strides)
+            return self._view(self.shape, dtype, self.own_strides)
         like = self._stand_in().view(dtype)
         return self._view(like.shape, dtype, like.strides)
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from nbquant._arithmetic.step import Site
-from nbquant._backend.device import Bags
+from nbquant._backend.job import Bags
 from nbquant._base.dtypes import FLOAT32, INT64, UINT64
 from nbquant._lanes import Buffer, Lanes, constant, iota, where
 from nbquant._lanes.control import Variable, either, loop, when
-from nbquant._layouts.bags import bag_span, table_row
+from nbquant._layouts.bags import bag_span
 from nbquant._layouts.bits import RowStep, row_of
 from nbquant._layouts.encoders import OnePass
 from nbquant._layouts.layout import Layout
@@ -119,9 +119,10 @@ def embedding_bag(
     def ask_for(i: Lanes, part: Lanes, at: Lanes, all_valid: Variable) -> Lanes:
         """Starts to fetch a piece of the row that index `i` names, and returns its block."""
         with aligned_items():
-            row, exists = table_row(bags.indices, i, rows)
+            index = bags.indices.load(i).to(INT64)
+        exists = index.view(UINT64) < rows.view(UINT64)
         all_valid.set(all_valid.get() & exists)
-        block = row * blocks_per_row.value + part
+        block = where(exists, index, 0) * blocks_per_row.value + part
         places, (codes, _) = layout.places(data, block, length), layout.codes[0]
         for name in list(layout.header)[:1]:
             warm(places[name], 0)

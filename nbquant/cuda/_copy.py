@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from nbquant._base.blocks import Shape
 from nbquant._base.dtypes import INT64
 from nbquant._lanes import Buffer, Lanes, constant
-from nbquant.cuda._array import DeviceArray
 from nbquant.cuda._control import each_thread
 from nbquant.cuda._divisor import Divisor, unravel
 from nbquant.cuda._target import load, store
@@ -18,10 +18,11 @@ class Stride(NamedTuple):
     source: Any
 
 
-def strides_of(destination: DeviceArray, source: DeviceArray) -> tuple[Stride, ...]:
-    """The axes in the destination's memory order, so that the stores coalesce."""
-    itemsize = source.dtype.itemsize
-    axes = zip(source.shape, destination.strides, source.strides, strict=True)
+def strides_of(
+    shape: Shape, itemsize: int, destination: Shape, source: Shape
+) -> tuple[Stride, ...]:
+    """From strides in bytes. The axes are in the destination's order, so that stores coalesce."""
+    axes = zip(shape, destination, source, strict=True)
     strides = [Stride(Divisor.of(n), a // itemsize, b // itemsize) for n, a, b in axes if n > 1]
     return tuple(sorted(strides, key=lambda axis: -abs(axis.destination)))
 

@@ -13,11 +13,11 @@ import numpy as np
 from cuda.bindings import driver
 
 from nbquant._backend.device import not_capturable
-from nbquant._base.dtypes import INT64, UINT32
+from nbquant._backend.planner import Slot
+from nbquant._base.dtypes import UINT32
 from nbquant.cuda import _graph
-from nbquant.cuda._compiler import ENTRY, Kernel, Program, machine_code
+from nbquant.cuda._compiler import ENTRY, Program, machine_code
 from nbquant.cuda._graph import Graph
-from nbquant.cuda._operands import flatten
 from nbquant.cuda._target import THREADS
 
 _OUT_OF_MEMORY = driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
@@ -77,25 +77,37 @@ class Allocation:
         weakref.finalize(self, gpu.free, self.address, stream).atexit = False
 
 
-class Launch:
-    """A kernel, its size, and its first operands: all that stays the same from call to call."""
+class Message:
+    """What the driver needs to launch a kernel, with gaps for the values of a call."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        ctas: int,
-        shared_bytes: int,
-        operands: tuple[Any, ...],
-        integer: np.dtype = INT64,
+        self, function: Any, ctas: int, shared_bytes: int, words: list[Any], on_host: set[int]
     ) -> None:
-        """`integer` is the dtype in which the kernel gets the ints among `operands`."""
-        self.ctas, self.shared_bytes = ctas, shared_bytes
-        words: list[int] = []
-        self.program = functools.partial(Program, kernel, flatten(operands, words, []), integer)
-        # The zeros are for the addresses of the parameters and of their size, and for that size.
-        self.message = array.array("q", [_BUFFER_POINTER, 0, _BUFFER_SIZE, 0, _END, 0, *words])
-        #: By GPU and by the kind of the other operands.
-        self.functions: dict[tuple[Gpu, tuple[Any, ...]], Any] = {}
+        self.sizes = (function, ctas, 1, 1, THREADS, 1, 1, shared_bytes)
+        # The first two zeros are for the addresses of the parameters and of their size.
+        words = [_BUFFER_POINTER, 0, _BUFFER_SIZE, 0, _END, 8 * len(words), *words]
+        self.words = array.array("q", [0 if type(word) is Slot else word for word in words])
+        #: Each gap's position, and the index of its value.
+        self.arrays: list[tuple[int, int]] = []
+        self._others: list[tuple[int, int]] = []
+        for position, word in enumerate(words):
+            if type(word) is Slot:
+                is_address = word.dtype is not None and word.index not in on_host
+                (self.arrays if is_address else self._others).append((position, word.index))
+
+    def filled(self, values: list[Any]) -> tuple[array.array, int]:
+        """The words, and their address."""
+        words = self.words[:]
+        for position, index in self.arrays:
+            words[position] = values[index].address
+        for position, index in self._others:
+            value = values[index]
+            if type(value) is not int:
+                value = int.from_bytes(value.tobytes(), "little", signed=True)
+            words[position] = value
+        address = words.buffer_info()[0]
+        words[1], words[3] = address + 48, address + 40
+        return words, address
 
 
 class Gpu:
@@ -105,6 +117,7 @@ class Gpu:
         self.ordinal = ordinal
         device = _call("cuDeviceGet", ordinal)
         self._context = _call("cuDevicePrimaryCtxRetain", device)
+        self._context_address = int(self._context)
         attributes = driver.CUdevice_attribute
         self._architecture = tuple(
             _call("cuDeviceGetAttribute", attribute, device)
@@ -216,24 +229,16 @@ class Gpu:
         for address in addresses:
             _call("cuMemFreeAsync", address, 0)
 
-    def launch(self, launch: Launch, kind: tuple[Any, ...], words: list[int], stream: int) -> None:
-        """`kind` and `words` are those of the operands after the launch's own."""
-        if int(driver.cuCtxGetCurrent()[1] or 0) != int(self._context):
+    def launch(self, message: Message, values: list[Any], stream: int) -> None:
+        if int(driver.cuCtxGetCurrent()[1] or 0) != self._context_address:
             with self:
-                return self.launch(launch, kind, words, stream)
-        function = launch.functions.get((self, kind))
-        if function is None:
-            function = launch.functions[self, kind] = self._function(launch.program(kind))
-        message = launch.message + array.array("q", words)
-        address, length = message.buffer_info()
-        message[1], message[3], message[5] = address + 48, address + 40, 8 * length - 48
-        (status,) = driver.cuLaunchKernel(
-            function, launch.ctas, 1, 1, THREADS, 1, 1, launch.shared_bytes, stream, 0, address
-        )
+                return self.launch(message, values, stream)
+        _words, address = message.filled(values)
+        (status,) = driver.cuLaunchKernel(*message.sizes, stream, 0, address)
         if status:
             raise _error("cuLaunchKernel", status)
 
-    def _function(self, program: Program) -> Any:
+    def function(self, program: Program) -> Any:
         function = self._functions.get(program)
         if function is None:
             code = machine_code(program, self._architecture)
@@ -261,17 +266,16 @@ class Gpu:
             with self:
                 _call("cuMemsetD8Async", address, 0, size, stream)
 
-    @contextlib.contextmanager
-    def mailbox(self) -> Iterator[np.ndarray]:
-        """Lends a few int64 words of host memory that kernels can write, which saves a copy."""
+    def borrow_mailbox(self) -> np.ndarray:
+        """A few int64 words of host memory that kernels can write, which saves a copy."""
         try:
-            words = self._mailboxes.pop()
+            return self._mailboxes.pop()
         except IndexError:
             with self._outside_graphs():
                 address = _call("cuMemHostAlloc", 8 * _MAILBOX_WORDS, _PORTABLE_AND_MAPPED)
-            words = np.ctypeslib.as_array((ctypes.c_int64 * _MAILBOX_WORDS).from_address(address))
-        yield words
-        # After an interrupt a kernel may yet write to it, and it is not used again.
+            return np.ctypeslib.as_array((ctypes.c_int64 * _MAILBOX_WORDS).from_address(address))
+
+    def return_mailbox(self, words: np.ndarray) -> None:
         self._mailboxes.append(words)
 
     def read(self, destination: np.ndarray, address: int, stream: int) -> None:

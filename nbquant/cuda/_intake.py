@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from nbquant._backend.compiling import compile_once
-from nbquant._backend.device import Array, Device
+from nbquant._backend.device import Device
+from nbquant._backend.job import Array
 
 _NARROW_INTEGERS = {np.dtype(name) for name in ("int2", "uint2", "int4", "uint4")}
 

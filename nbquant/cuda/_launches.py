@@ -1,9 +1,10 @@
-"""Chooses the kernel and the plan for a job. Shapes recur, so each choice is made once."""
+"""Chooses the kernel and the plan for a job."""
 
-import functools
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nbquant._arithmetic.step import Step, Tally
-from nbquant._backend.device import Job
 from nbquant._base.blocks import Grid, grid_of
 from nbquant._base.dtypes import INT64
 from nbquant._lanes.items import ItemProgram
@@ -11,9 +12,8 @@ from nbquant._layouts.bits import RowStep
 from nbquant._layouts.encoders import OnePass
 from nbquant._layouts.layout import Layout
 from nbquant.cuda import _codec, _copy, _items, _sweep
+from nbquant.cuda._compiler import Kernel
 from nbquant.cuda._divisor import Divisor
-from nbquant.cuda._driver import Launch
-from nbquant.cuda._emitter import VECTOR_BYTES
 from nbquant.cuda._plan import (
     Arrays,
     Cuts,
@@ -43,18 +43,23 @@ _SPREAD_DEPTH, _STRADDLING_DEPTH = 4, 2
 _ITEMS_PER_THREAD = 4
 
 Placements = tuple[Placement, ...]
-_remembered = functools.lru_cache(maxsize=4096)
 
 
-def placements(job: Job) -> Placements:
-    return tuple([(a.address % VECTOR_BYTES, a.dtype.itemsize) for a in job.inputs + job.outputs])
+class Launch(NamedTuple):
+    """A kernel, its size, and its first operands, which describe the work."""
+
+    kernel: Kernel
+    ctas: int
+    shared_bytes: int
+    operands: tuple[Any, ...]
+    #: The dtype in which the kernel gets the ints among them.
+    integer: np.dtype = INT64
 
 
 def _split(placed: Placements, inputs: int) -> Arrays:
     return Arrays(placed[:inputs], placed[inputs:])
 
 
-@_remembered
 def mapping(grid: Grid, placed: Placements, inputs: int) -> Launch:
     """Takes the job."""
     arrays, row, flat = _split(placed, inputs), grid.axes[-1], grid_of((grid.size,))
@@ -72,7 +77,6 @@ def mapping(grid: Grid, placed: Placements, inputs: int) -> Launch:
     return Launch(_sweep.spread, shares.ctas, 0, (shares, axes, straddles), index_dtype(grid))
 
 
-@_remembered
 def reduction(step: Step, grid: Grid, placed: Placements, inputs: int) -> tuple[Launch, int]:
     """Takes the job and the one that finishes it. Also returns the pieces in each block."""
     cuts = Cuts(_ENOUGH_CTAS, _WHOLE_TURNS, _VALUES_PER_TOTAL)
@@ -82,7 +86,6 @@ def reduction(step: Step, grid: Grid, placed: Placements, inputs: int) -> tuple[
     return launch, shares.pieces
 
 
-@_remembered
 def dynamic(statistic: Step, grid: Grid, placed: Placements) -> Launch:
     """Takes the choosing job, then the main one. It may need more shared memory than there is."""
     shares, (_, itemsize) = plan(grid, _split(placed, 1)), placed[0]
@@ -93,7 +96,6 @@ def dynamic(statistic: Step, grid: Grid, placed: Placements) -> Launch:
     return Launch(_sweep.dynamic, shares.ctas, shared_bytes, operands, index_dtype(grid))
 
 
-@_remembered
 def tally(step: Tally, grid: Grid, placed: Placements) -> Launch:
     """Takes the job and the counts."""
     shares = plan(grid, Arrays(placed, ()), Cuts(_ENOUGH_CTAS, least_piece=4 * step.bins))
@@ -104,13 +106,11 @@ def tally(step: Tally, grid: Grid, placed: Placements) -> Launch:
     return Launch(kernel, shares.ctas, shared_bytes, (shares,), index_dtype(grid))
 
 
-@_remembered
 def items(program: ItemProgram, count: int) -> Launch:
     """Takes the program's operands, and a verdict or None."""
     return Launch(_items.run_items, _ctas_for(count, 1), 0, (program, count))
 
 
-@_remembered
 def transcode(step: RowStep, rows: int, columns: int, width: int) -> Launch:
     """Takes the source and the destination."""
     pieces = _codec.pieces_of(step, columns, width)
@@ -118,7 +118,6 @@ def transcode(step: RowStep, rows: int, columns: int, width: int) -> Launch:
     return Launch(_codec.transcode, _ctas_for(rows * pieces, _ITEMS_PER_THREAD), 0, operands)
 
 
-@_remembered
 def encode(encoder: OnePass, blocks: int, length: int) -> Launch:
     """Takes the values, the bytes or None, and a verdict."""
     pieces = _codec.pieces_of(encoder.layout, length)
@@ -130,7 +129,6 @@ def encode(encoder: OnePass, blocks: int, length: int) -> Launch:
     )
 
 
-@_remembered
 def embedding_bag(layout: Layout, bags: int, length: int, blocks_per_row: int) -> Launch:
     """Takes the numbers of rows and indices, the table, the bags, the result, and a verdict."""
     pieces = _codec.pieces_of(layout, length)
@@ -138,7 +136,6 @@ def embedding_bag(layout: Layout, bags: int, length: int, blocks_per_row: int) -
     return Launch(_codec.embedding_bag, _ctas_for(bags * blocks_per_row * pieces, 1), 0, operands)
 
 
-@_remembered
 def copy(size: int, strides: tuple[_copy.Stride, ...]) -> Launch:
     """Takes the destination and the source."""
     return Launch(_copy.copy, _ctas_for(size, _ITEMS_PER_THREAD), 0, (size, strides))

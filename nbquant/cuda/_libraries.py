@@ -67,11 +67,12 @@ class TorchGpu(CudaDevice):
         )
 
     def stream(self) -> int:
-        return int(self._raw_stream(self.gpu.ordinal))
+        return self._raw_stream(self.gpu.ordinal)
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         own = self._own_dtypes.get(dtype) or self._own_dtypes[unsigned(dtype)]
-        tensor = self._torch.empty(shape, dtype=own, device=self._place)
+        # torch parses a size much sooner by name.
+        tensor = self._torch.empty(size=shape, dtype=own, device=self._place)
         return self._allocated(tensor, tensor.data_ptr(), shape, dtype)
 
     def _retain(self, memory: Memory, stream: int) -> None:
@@ -85,14 +86,16 @@ class TorchGpu(CudaDevice):
         dtype = self._dtypes.get(tensor.dtype)
         if dtype is None:
             raise BufferError(f"this one holds {tensor.dtype}")
-        address, steps = tensor.data_ptr(), None if tensor.is_contiguous() else tensor.stride()
+        address, strides = tensor.data_ptr(), None
         if address % dtype.itemsize:
             raise BufferError(f"this one is not aligned to its {dtype.itemsize}-byte items")
-        strides = steps and tuple([step * dtype.itemsize for step in steps])
+        if not tensor.is_contiguous():
+            strides = tuple(map(dtype.itemsize.__mul__, tensor.stride()))
         return DeviceArray(Memory(tensor, self), address, tuple(tensor.shape), dtype, strides)
 
     def export(self, array: DeviceArray) -> Any:
-        array = self.owned(array)
+        if array.memory.home is not self:
+            array = self.clone(array)
         if not array.is_view:
             return array.memory.owner
         torch, itemsize = self._torch, array.dtype.itemsize
@@ -105,8 +108,8 @@ class TorchGpu(CudaDevice):
             storage, offset, array.shape, steps
         )
 
-    def for_tracing(self, array: DeviceArray) -> Any:
-        return self.export(array)
+    def for_tracing(self, arrays: tuple[DeviceArray | None, ...]) -> tuple[Any, ...]:
+        return tuple([array and self.export(array) for array in arrays])
 
 
 class CuPyGpu(CudaDevice):

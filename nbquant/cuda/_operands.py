@@ -5,14 +5,14 @@ a `Buffer`, as `Lanes`, or as itself. Arrays and ints travel as one 64-bit word 
 has no array descriptors to build. The rest is a *kind*, which is compiled into the kernel.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
+from nbquant._backend.planner import Slot
 from nbquant._base.dtypes import COMPUTE_DTYPE, signed, unsigned
 from nbquant._lanes import Buffer, Lanes
-from nbquant.cuda._array import DeviceArray, Memory
 from nbquant.cuda._target import global_memory
 
 
@@ -27,22 +27,20 @@ class _Immediate(Buffer):
         return self._value.broadcast(width)
 
 
-def flatten(operands: tuple[Any, ...], words: list[int], memories: list[Memory]) -> tuple[Any, ...]:
-    """Returns the operands' kind. Appends their words, and the memory that those point to."""
+def flatten(
+    operands: tuple[Any, ...], words: list[int | Slot], on_host: Collection[int] = ()
+) -> tuple[Any, ...]:
+    """Returns the operands' kind, and appends their words. Some slots' arrays are `on_host`."""
     kinds: list[Any] = [type(operands)]
     for operand in operands:
-        if type(operand) is DeviceArray:
-            words.append(operand.address)
-            memories.append(operand.memory)
-            kinds.append(operand.dtype)
-        elif type(operand) is int:
+        if isinstance(operand, tuple):
+            kinds.append(flatten(operand, words, on_host))
+        elif type(operand) is Slot and operand.dtype is not None:
+            words.append(operand)
+            kinds.append((_Immediate, operand.dtype) if operand.index in on_host else operand.dtype)
+        elif type(operand) in (int, Slot):
             words.append(operand)
             kinds.append(int)
-        elif type(operand) is np.ndarray:
-            words.append(operand.view(signed(operand.dtype)).item())
-            kinds.append((_Immediate, operand.dtype))
-        elif isinstance(operand, tuple):
-            kinds.append(flatten(operand, words, memories))
         else:
             kinds.append(operand)
     return tuple(kinds)

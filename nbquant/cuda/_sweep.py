@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbquant._arithmetic.step import Site, Step, Tally, like
-from nbquant._backend.device import Job
+from nbquant._backend.job import Job
 from nbquant._base.dtypes import COMPUTE_DTYPE, INT64, UINT32, UINT64
 from nbquant._lanes import Buffer, Lanes, concatenate, constant, iota
 from nbquant._lanes.control import Variable, loop, when

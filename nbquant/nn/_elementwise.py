@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, as_operand, from_operand
-from nbquant._backend.device import Job
+from nbquant._backend.job import Job
 from nbquant._base.dtypes import FLOAT32, INT32, INTEGERS
 from nbquant._base.eager import eager
 from nbquant._base.typing import ArrayT

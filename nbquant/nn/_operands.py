@@ -10,9 +10,10 @@ from nbquant._base import checks
 from nbquant._base.dtypes import INT64, INTEGERS, UINT8
 from nbquant._base.formats import Int
 from nbquant._interop.arrays import take, take_typed
-from nbquant._ops.apply import UNPACK_ADVICE, check_codes, largest_byte
+from nbquant._ops.apply import UNPACK_ADVICE, check_codes
 from nbquant._ops.quantized import Quantized
 from nbquant._values.qparams import QParams, scaling_of
+from nbquant._values.rule import largest_byte
 from nbquant.cpu._device import HOST
 
 

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from nbquant._backend.device import not_capturable
 from nbquant._base import checks
-from nbquant._observers.observer import Observer, blank_state, ledger_of
+from nbquant._base.eager import eager
+from nbquant._observers.observer import Observer, blank_state, ledger_of, observe_and_round
 from nbquant._values.qparams import QParams, scaling_of
 from nbquant.torch import _ops
-from nbquant.torch._functional import check_input, device_of, fake_quantize, operands_of
+from nbquant.torch._direct import direct_view, straight_through
+from nbquant.torch._functional import apply_qparams, check_input, device_of, operands_of
 
 
 class FakeQuantize(nn.Module):
@@ -46,11 +48,14 @@ class FakeQuantize(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         check_input(x)
         delayed = self._delay_left > 0
+        is_steady = self.observer_enabled and not (delayed or self._was_delayed)
+        if self.training and is_steady and (y := self._in_one_routine(x)) is not None:
+            return y
         if self.training and (self.observer_enabled or delayed or self._was_delayed):
             delayed = self._advance(x)
         if delayed or not self.fake_quant_enabled:
             return x
-        return fake_quantize(x, self._current_qparams())
+        return apply_qparams(x, self._current_qparams())
 
     @torch.compiler.disable
     def qparams(self) -> QParams:
@@ -75,6 +80,7 @@ class FakeQuantize(nn.Module):
 
     def enable_observer(self, enabled: bool = True) -> Self:
         self.observer_enabled = checks.flag("enabled", enabled)
+        self._prepare_to_compile()
         return self
 
     def disable_observer(self) -> Self:
@@ -89,23 +95,31 @@ class FakeQuantize(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self._prepare_for_eval()
+        self._prepare_to_compile()
         return self
 
     def extra_repr(self) -> str:
         return f"{self.observer!r}, quant_delay={self._quant_delay}"
 
-    @torch.compiler.disable
+    def _in_one_routine(self, x: Tensor) -> Tensor | None:
+        """What `forward` gives in training, if it can be done so."""
+        direct = direct_view(x) if self.fake_quant_enabled else None
+        if direct is None or _is_in_backward_pass():
+            return None
+        results = observe_and_round(self.observer, *direct)
+        return None if results is None else straight_through(x, direct[0], *results)
+
+    @eager
     def _advance(self, x: Tensor) -> bool:
         """Observes and counts a call, unless it is a recomputation. True if it is delayed."""
-        # The test of `torch.utils.module_tracker` for being in a backward pass.
-        if torch._C._current_graph_task_id() == -1:  # noqa: SLF001
+        if not _is_in_backward_pass():
             if self._delay_left and device_of(x).graph():
                 raise not_capturable("the count of quant_delay", "capture once the delay is over")
             if self.observer_enabled:
                 self.observer.update(x)
-            self._was_delayed = self._delay_left > 0
-            self._delay_left -= self._was_delayed
+            if self._delay_left or self._was_delayed:
+                self._was_delayed = self._delay_left > 0
+                self._delay_left -= self._was_delayed
         return self._was_delayed
 
     def _current_qparams(self) -> QParams:
@@ -114,23 +128,24 @@ class FakeQuantize(nn.Module):
             return self._choose_qparams()
         return self._qparams
 
-    @torch.compiler.disable
+    @eager
     def _choose_qparams(self) -> QParams:
-        qp = self.observer.qparams()
-        self._qparams = None if ledger_of(self.observer).is_in_graph() else qp
-        self._chosen_from = ledger_of(self.observer).state
+        qp, ledger = self.observer.qparams(), ledger_of(self.observer)
+        # A module's own `__setattr__` would take longer than the choice.
+        vars(self).update(_qparams=None if ledger.is_in_graph() else qp, _chosen_from=ledger.state)
         return qp
 
-    def _prepare_for_eval(self) -> None:
-        """Chooses the qparams now, since a compiled graph cannot."""
-        if not self.training and ledger_of(self.observer).state is not None:
+    def _prepare_to_compile(self) -> None:
+        """Chooses the qparams now if they are frozen, since a compiled graph cannot."""
+        is_frozen = not (self.training and self.observer_enabled)
+        if is_frozen and ledger_of(self.observer).state is not None:
             self._current_qparams()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # State on the host follows the next input to any device. No cast touches it.
         if not ledger_of(self.observer).device.is_host:
             self.observer.load_state_dict(self.observer.state_dict())
-            self._prepare_for_eval()
+            self._prepare_to_compile()
         return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -138,7 +153,7 @@ class FakeQuantize(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._prepare_for_eval()
+        self._prepare_to_compile()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -185,10 +200,15 @@ class FakeQuantize(nn.Module):
         else:
             for name, value in saved.items():
                 setattr(self, name, type(getattr(self, name))(value))
-        self._prepare_for_eval()
+        self._prepare_to_compile()
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+
+def _is_in_backward_pass() -> bool:
+    """By the test of `torch.utils.module_tracker`."""
+    return torch._C._current_graph_task_id() != -1  # noqa: SLF001
 
 
 def _has_range(state: dict[str, Any]) -> bool:

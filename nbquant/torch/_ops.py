@@ -56,7 +56,7 @@ def _dense(name: str, x: Tensor) -> Tensor:
     return x.clone()
 
 
-def _number(seed: Tensor | None, x: Tensor) -> int | None:
+def seed_number(seed: Tensor | None, x: Tensor) -> int | None:
     if seed is not None and seed.ndim:
         take("x", x)[0].check_can_draw_seed()
     return None if seed is None else int(seed) % 2**64
@@ -73,7 +73,7 @@ def fake_quantize(
 ) -> Tensor:
     """Keeps `x` for the backward pass, which also has LSQ's gradients for the qparams."""
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    return apply.fake_quantize(_dense("x", x), qp, seed=_number(seed, x))
+    return apply.fake_quantize(_dense("x", x), qp, seed=seed_number(seed, x))
 
 
 @operator
@@ -87,7 +87,7 @@ def fake_quantize_with_mask(
 ) -> tuple[Tensor, Tensor]:
     """Keeps only the mask for the backward pass, in which the qparams are constants."""
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    return apply.fake_quantize(_dense("x", x), qp, return_mask=True, seed=_number(seed, x))
+    return apply.fake_quantize(_dense("x", x), qp, return_mask=True, seed=seed_number(seed, x))
 
 
 @operator
@@ -106,7 +106,7 @@ def learnable_backward(
     seed: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    dx, dscale, dzero = apply.learnable_backward(dy, _dense("x", x), qp, seed=_number(seed, x))
+    dx, dscale, dzero = apply.learnable_backward(dy, _dense("x", x), qp, seed=seed_number(seed, x))
     return dx, dscale.float().contiguous(), dzero.float().contiguous()
 
 

@@ -32,7 +32,18 @@ def operator(kernel: Callable[..., _Result]) -> Callable[..., _Result]:
 
 def shapes_of(op: Any) -> Callable[[_Rule], _Rule]:
     """Registers the function that gives an operator's results without their values."""
-    return torch.library.register_fake(op, lib=_LIBRARY)
+
+    def register(rule: _Rule) -> _Rule:
+        def checked(first: Any, *others: Any) -> Any:
+            # One meta tensor brings a call here, and a real result would be uninitialized.
+            if not first.is_meta and any(getattr(other, "is_meta", False) for other in others):
+                raise ValueError(f"qparams and masks must not be on meta for x on {first.device}")
+            return rule(first, *others)
+
+        torch.library.register_fake(op, checked, lib=_LIBRARY)
+        return rule
+
+    return register
 
 
 def batching_of(op: Any) -> Callable[[_Rule], _Rule]:

@@ -21,6 +21,7 @@ def _streamed_even_where_it_is_slower(monkeypatch):
         return kernels[-1]
 
     monkeypatch.setattr(_compiler, "_compile", recorded)
+    monkeypatch.setattr("nbquant._backend.device.ROUTINES", {})
     yield
     assert any("!nontemporal" in kernel.inspect_llvm() for kernel in kernels)
 

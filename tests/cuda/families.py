@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 import nbquant as nq
-from nbquant.cuda import _launches
 from tests.support import normal
 
 SHAPE = (128, 1024)
@@ -95,12 +94,6 @@ FAMILIES = {
         _call(nq.embedding_bag, "rowwise8", *_BAGS, source=_table("rowwise8")), 1, 0.5
     ),
 }
-
-
-def forget_launches():
-    for function in vars(_launches).values():
-        if hasattr(function, "cache_clear"):
-            function.cache_clear()
 
 
 def launches_of(name, device):

@@ -185,7 +185,7 @@ class SimulatedTorch(_Simulated, Torch):
         monkeypatch.setattr(torch.cuda, "current_stream", lambda place=None: self.stream)
         monkeypatch.setattr(torch.Tensor, "record_stream", record_stream)
         monkeypatch.setattr(_libraries, "_per_gpu", lambda kind, ordinal: library)
-        monkeypatch.setattr(frameworks.Torch, "take", take)
+        monkeypatch.setattr(frameworks.Torch, "_view", take)
 
     def _visible(self, tensor):
         storage = tensor.untyped_storage()

@@ -6,10 +6,10 @@ from cuda.bindings.driver import CUstream
 from numba.cuda.cudadrv.driver import Stream
 
 import nbquant as nq
+from nbquant._backend.device import ROUTINES
 from nbquant.cuda import _driver, _libraries
 from nbquant.cuda._driver import _call
 from tests.cuda.captures import DriverError
-from tests.cuda.families import forget_launches
 from tests.cuda.instructions import PtxError
 from tests.cuda.lookalikes import Interface, Shared
 from tests.support import assert_same, normal
@@ -70,7 +70,7 @@ def test_a_captured_copy_reads_the_host_at_each_replay_and_keeps_nothing_alive(d
 
 def test_a_kernel_is_first_loaded_during_a_capture(device, driver, monkeypatch):
     monkeypatch.setattr(_driver.gpu(0), "_functions", {})
-    forget_launches()
+    ROUTINES.clear()
     x = on_stream(device, 33)
     with driver.recording() as (calls, _), driver.captures.capturing(33) as graph:
         codes = nq.quantize(x, QP)

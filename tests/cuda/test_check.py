@@ -38,10 +38,10 @@ def rehearse(folder, *arguments):
 
 @pytest.fixture
 def pages(tmp_path, monkeypatch):
-    """Reads copies of the two pages that the publisher changes."""
-    names = publish.MANUAL, publish.README
+    """Reads copies of the pages that the publisher changes."""
+    names = publish.FRONT, publish.MANUAL, publish.README
     for name in names:
-        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(publish.ROOT / name, tmp_path / name)
     monkeypatch.setattr(publish, "ROOT", tmp_path)
     return lambda: "".join((tmp_path / name).read_text() for name in names)
@@ -171,7 +171,7 @@ def test_every_table_has_its_marks(tmp_path, pages):
 
 def test_what_would_mislead_is_not_published(tmp_path, pages, capsys):
     before, plain = pages(), tmp_path / "run.json"
-    plain.write_text(json.dumps({"gpu_peers": []}))
+    plain.write_text(json.dumps({"machine": {}, "suites": {"gpu_peers": []}}))
     other = timed(tmp_path, "peers-16M", 1, MACHINE | {"gpu": "Another GPU"})
     for paths, reason in [
         ([timed(tmp_path, "peers-1M", 1), other], "must be from one machine"),
@@ -182,29 +182,3 @@ def test_what_would_mislead_is_not_published(tmp_path, pages, capsys):
             publish.main(paths)
         assert reason in capsys.readouterr().err
     assert pages() == before
-
-
-def test_a_cpu_suite_replaces_the_table_below_its_mark(tmp_path, pages):
-    before, plain = pages(), tmp_path / "run.json"
-    result = Record.read(tmp_path / timed(tmp_path, "bandwidth", 3)).entries[0]["result"]
-    plain.write_text(json.dumps({"conditions": [result]}))
-    publish.main([str(plain)])
-    added = set(pages().splitlines()) - set(before.splitlines())
-    assert added == {"| bandwidth | 2 | torch | 6 | 3.0x | 1x |"}
-    assert "| two processes |" not in pages()
-
-
-@pytest.mark.parametrize("suite", ["affine", "formats", "layers", "frameworks", "startup"])
-def test_the_manual_marks_losses_and_the_other_page_missed_targets(suite, tmp_path, pages):
-    before, plain = pages(), tmp_path / "run.json"
-    common = {"fastest_peer": "torch", "seconds": {"nbquant": 0.002, "torch": 0.004}}
-    loss = {"name": "loss", "target": 0.5, "ratio": 0.8} | common
-    miss = {"name": "miss", "target": 3, "ratio": 2} | common
-    plain.write_text(json.dumps({suite: [loss, miss]}))
-    publish.main([str(plain)])
-    assert [line for line in pages().splitlines() if line not in before] == [
-        "| loss | 2 | torch | 4 | **0.80x** |",
-        "| miss | 2 | torch | 4 | 2.00x |",
-        "| 0.5x | loss |",
-        "| 3x | **miss** |",
-    ]

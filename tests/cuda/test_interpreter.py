@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import nbquant as nq
+from nbquant._backend.device import ROUTINES
 from nbquant.cuda import _driver
-from tests.cuda.families import forget_launches
 from tests.cuda.instructions import PtxError, meaning
 from tests.cuda.simulator import ptx_of
 from tests.support import assert_same, normal
@@ -40,10 +40,10 @@ def plant(monkeypatch):
 
         monkeypatch.setattr(_driver, "machine_code", faulty)
         monkeypatch.setattr(_driver.gpu(0), "_functions", {})
-        forget_launches()
+        ROUTINES.clear()
 
     yield edit
-    forget_launches()
+    ROUTINES.clear()
 
 
 _WIDE_LOAD = r"(ld\.global\.v4.*\[%rd\d+)\]"

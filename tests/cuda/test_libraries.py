@@ -146,13 +146,15 @@ def test_torch(driver, torch, dtype, format):
     assert_same(from_torch(qp.scale), expected.qparams.scale)
 
 
-def test_torch_autograd(driver, torch):
+@pytest.mark.parametrize(("most_for_torch", "our_launches"), [(X.size, 1), (X.size - 1, 2)])
+def test_torch_autograd(driver, torch, monkeypatch, most_for_torch, our_launches):
     from nbquant.torch import fake_quantize
 
+    monkeypatch.setattr("nbquant.torch._direct._MOST_WITH_GRADIENT", most_for_torch)
     qp, x = nq.QParams("int4", 0.1), to_torch(X).requires_grad_()
     with driver.recording() as (_, launches):
         fake_quantize(x, qp).backward(torch.ones_like(x))
-    assert len(launches) == 2
+    assert len(launches) == our_launches
     assert_same(from_torch(x.grad), nq.gradient_mask(X, qp).astype(np.float32))
 
 

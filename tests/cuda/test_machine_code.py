@@ -8,8 +8,9 @@ import pytest
 from numba.core import config
 
 import nbquant as nq
+from nbquant._backend.device import ROUTINES
 from nbquant.cuda import _compiler, _copy, _driver
-from tests.cuda.families import FAMILIES, forget_launches, launches_of
+from tests.cuda.families import FAMILIES, launches_of
 from tests.cuda.simulator import ptx_of
 
 _WIDE = r"\.global\.(v4\.[bsuf]32|v2\.[bsuf]64)"
@@ -53,9 +54,9 @@ def test_a_clamp_to_zero_gives_positive_zero(device, monkeypatch, generation):
     """Each generation has its own compiler, and the newer one likes to turn clamps into `min`."""
     monkeypatch.setattr(_driver.gpu(0), "_architecture", (generation, 0))
     monkeypatch.setattr(_driver.gpu(0), "_functions", {})
-    forget_launches()
+    ROUTINES.clear()
     y = nq.fake_quantize(device.put(np.float32([-0.2, -0.0, 3] * 3)), nq.QParams("int1", 1))
-    forget_launches()
+    ROUTINES.clear()
     assert device.get(y).tobytes() == bytes(36)
 
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbquant as nq
+from nbquant._backend.device import ROUTINES
 from nbquant.cuda import _launches
-from tests.cuda.families import forget_launches
 from tests.support import assert_same, normal, permuted, strided
 
 GRIDS = {
@@ -74,9 +74,9 @@ def test_unaligned_input(device, grid):
 def test_64_bit_indices(device, monkeypatch, grid):
     monkeypatch.setattr(_launches, "index_dtype", lambda grid: np.dtype(np.int64))
     shape, granularity = GRIDS[grid]
-    forget_launches()
+    ROUTINES.clear()
     check_against_cpu(device, normal(shape), **granularity)
-    forget_launches()
+    ROUTINES.clear()
 
 
 @settings(max_examples=40)
@@ -151,9 +151,9 @@ def test_a_bin_carries_beyond_32_bits(device):
 @pytest.fixture
 def tiny_gpu(monkeypatch):
     monkeypatch.setattr(_launches, "_ENOUGH_CTAS", 2)
-    forget_launches()
+    ROUTINES.clear()
     yield
-    forget_launches()
+    ROUTINES.clear()
 
 
 def test_a_few_ctas_loop_over_all_the_work(device, tiny_gpu):

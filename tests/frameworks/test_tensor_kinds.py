@@ -19,6 +19,8 @@ from torch.autograd import forward_ad  # noqa: E402
 from torch.distributed._functional_collectives import AsyncCollectiveTensor  # noqa: E402
 from torch.testing._internal.two_tensor import TwoTensor  # noqa: E402
 
+from nbquant.torch._functional import operands_of  # noqa: E402
+
 # torch calls several of these kinds prototypes, and others deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -174,6 +176,14 @@ def test_meta_tensors_have_shapes_but_no_values():
     with pytest.raises(ValueError, match="not on meta"):
         nq.quantize(x, QP)
     assert nqt.fake_quantize(x, QP).shape == (3, 32)
+
+
+def test_meta_qparams_give_no_result_for_real_values():
+    settings = operands_of(QP)[-1]
+    with pytest.raises(ValueError, match="must not be on meta for x on cpu"):
+        torch.ops.nbquant.fake_quantize(
+            sample(), torch.ones((), device="meta"), None, None, settings, None
+        )
 
 
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.functionalize])

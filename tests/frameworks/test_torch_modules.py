@@ -208,6 +208,16 @@ def test_a_compiled_module_trains_like_an_eager_one(kind):
     assert_equal(whole(batch(5)), eager.eval()(batch(5)))
 
 
+def test_a_module_with_a_frozen_range_trains_in_one_graph():
+    torch.compiler.reset()
+    module, eager = MODULES["min-max"](), MODULES["min-max"]()
+    for x in map(batch, range(2)):
+        module(x), eager(x)
+    whole = torch.compile(module.disable_observer(), backend="aot_eager", fullgraph=True)
+    expected = value_and_gradient(eager.disable_observer(), batch(5))
+    assert_equal(value_and_gradient(whole, batch(5)), expected)
+
+
 def test_a_compiled_module_notices_that_its_observer_changed():
     torch.compiler.reset()
     module = MODULES["min-max"]()
@@ -304,3 +314,34 @@ def test_there_are_no_learned_qparams_before_data_or_after_divergence():
     assert module(batch(0))[1].isnan().all()
     with pytest.raises(ValueError, match="scale must be finite"):
         module.qparams()
+
+
+@pytest.mark.parametrize("kind", [nq.MinMaxObserver, nq.MovingAverageObserver])
+@pytest.mark.parametrize(
+    "scheme", [nq.Scheme("uint8"), nq.Scheme("int4", block=4), nq.NVFP4, nq.NF4]
+)
+def test_training_gives_the_same_with_and_without_the_dispatcher(kind, scheme):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.add(str(op))
+            return op(*args, **(kwargs or {}))
+
+    def step(module, x):
+        y = module(x)
+        return y, *torch.autograd.grad(y, x, dy), module.scale, module.observer.min
+
+    seen, generator = set(), torch.Generator().manual_seed(0)
+    direct, watched = (nq.torch.FakeQuantize(kind(scheme)) for _ in range(2))
+    dy = torch.full((6, 32), torch.inf)
+    for spread in 1, 3, 0.5, 9:
+        x = (torch.randn(6, 32, generator=generator) * spread).requires_grad_()
+        with Watching():
+            expected = step(watched, x)
+        assert all(map(torch.equal, step(direct, x), expected))
+    assert "nbquant.fake_quantize_with_mask.default" in seen
+    with pytest.warns(RuntimeWarning, match="skipped 192"):
+        direct(dy)
+    with pytest.raises(ValueError, match="as before"):
+        nq.torch.FakeQuantize(kind(nq.Scheme("int8", axis=0)).update(x))(x[1:])

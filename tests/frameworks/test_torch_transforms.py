@@ -190,6 +190,16 @@ def test_a_trace_has_the_values_and_derivatives_of_a_new_input(name, tracer):
     assert_equal(*(torch.autograd.grad(f(x), x, X) for f in (traced, expected)))
 
 
+@pytest.mark.filterwarnings("error:Converting a tensor")
+def test_a_trace_does_not_depend_on_the_size_of_an_input_that_needs_a_gradient():
+    module, x = Calls(lambda x: nqt.fake_quantize(x, QP)), X.clone().requires_grad_()
+    rows = {"x": {0: torch.export.Dim("rows")}}
+    exported = torch.export.export(module, (x,), dynamic_shapes=rows, strict=False).module()
+    large = OTHER.repeat(1 << 15, 1)
+    for traced in torch.jit.trace(module, x), exported:
+        assert_equal(traced(large), reference(large))
+
+
 UNTRACEABLE = {
     "input": lambda x: nq.fake_quantize(x, QP),
     "item of a list": lambda x: torch.from_numpy(nq.fake_quantize([x], QP)),
@@ -256,8 +266,8 @@ def test_real_tensors_among_fake_ones_are_constants():
 def test_modes_that_record_no_graph_change_nothing(mode):
     x = X.bfloat16()
     with mode:
-        y = nq.fake_quantize(x, QP)
-    assert_equal(y, reference(x))
+        results = nq.fake_quantize(x, QP), nqt.fake_quantize(x, QP), nqt.fake_quantize(x.T, QP).T
+    assert_equal(results, [reference(x)] * 3)
 
 
 @pytest.mark.parametrize("transform", ["forward_ad", "jvp", "vmap of grad"])

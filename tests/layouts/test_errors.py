@@ -18,14 +18,14 @@ def assert_refused(device, x, layout, message):
 @pytest.mark.parametrize("layout", nq.LAYOUTS)
 def test_a_value_that_is_not_finite_is_named_and_out_is_untouched(device, layout):
     for value in (np.nan, -np.nan, np.inf, -np.inf):
-        x = np.ones((40, 64), np.float32)
+        x = np.ones((40, 256), np.float32)
         x[[21, 33], [37, 2]] = value
         assert_refused(device, x, layout, f"row 21 of x must be finite, not {value} in column 37")
 
 
 @pytest.mark.parametrize("layout", sorted(set(nq.LAYOUTS) - {"mxfp4"}))
 def test_a_scale_that_overflows_is_named(device, layout):
-    x = np.ones((3, 32), np.float32)
+    x = np.ones((3, 256), np.float32)
     x[2, :2] = -3e38, 3e38
     assert_refused(device, x, layout, f"row 2 of x spans .* overflows the .* of {layout}")
 

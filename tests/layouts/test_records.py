@@ -1,56 +1,14 @@
-"""A layout that is only declared runs on every device."""
+"""A layout or an encoder that is declared wrongly is refused."""
 
-import gguf
 import numpy as np
 import pytest
 
 import nbquant as nq
 from nbquant._lanes import static
 from nbquant._layouts import BY_NAME
+from nbquant._layouts.kquants import Q6K
 from nbquant._layouts.record import Codes, as_numbers, check_codes
-from tests.layouts import q6_k
-from tests.support import normal
-
-
-@pytest.fixture(autouse=True)
-def _named(monkeypatch):
-    monkeypatch.setitem(BY_NAME, "toy", q6_k.ENCODER)
-
-
-def read_by_gguf(data):
-    return gguf.quants.dequantize(data, gguf.GGMLQuantizationType.Q6_K)
-
-
-def any_bytes(rows):
-    data = np.random.default_rng(0).integers(0, 256, (rows, 2, 210), np.uint8)
-    data[..., -2:] = normal((rows, 2, 1), "float16").view(np.uint8)
-    return data.reshape(rows, -1)
-
-
-def test_any_bytes_decode_as_in_gguf(device):
-    data = any_bytes(9)
-    values = device.get(nq.decode(device.put(data), "toy"))
-    assert values.tobytes() == read_by_gguf(data).tobytes()
-
-
-def test_bags(device):
-    data = any_bytes(9)
-    sums, rows = nq.embedding_bag(device.put(data), "toy", [8, 1, 3], [0, 2]), read_by_gguf(data)
-    np.testing.assert_array_equal(device.get(sums), [rows[8] + rows[1], rows[3]])
-
-
-def test_gguf_reads_what_a_search_found(device):
-    x = normal((19, 256)) * np.geomspace(1e-3, 10, 256, dtype=np.float32)
-    x[3] = 0
-    data = device.get(nq.encode(device.put(x), "toy"))
-    np.testing.assert_array_equal(read_by_gguf(data), q6_k.numpy_values(x))
-
-
-def test_a_search_names_the_first_row_that_it_refuses(device):
-    x = normal((19, 256))
-    x[[11, 17], 5] = np.nan
-    with pytest.raises(ValueError, match="row 11 of x must be finite, not nan in column 5"):
-        nq.encode(device.put(x), "toy")
+from nbquant._layouts.search import PartedSearch
 
 
 @pytest.mark.parametrize(
@@ -77,18 +35,18 @@ def test_a_number_that_would_be_written_as_other_bits_is_refused(dtype):
 
 
 @static
-class Miscounted(q6_k.PeakSearch):
-    field: str
+class Miscounted(PartedSearch):
+    field: str = ""
 
-    def fit(self, items, x):
-        fit, cells = super().fit(items, x), items.scratch(np.dtype("int32"), 17)
+    def fit(self, items, x, importance):
+        fit, cells = super().fit(items, x, importance), items.scratch(np.dtype("int32"), 17)
         if self.field == "codes":
             return fit._replace(codes=cells)
-        return fit._replace(header=fit.header | {"scales": cells})
+        return fit._replace(header=fit.header | {"parts": [cells[0]] * 17})
 
 
-@pytest.mark.parametrize("field", ["codes", "scales"])
+@pytest.mark.parametrize("field", ["codes", "parts"])
 def test_a_fit_must_have_the_lengths_of_the_record(monkeypatch, field):
-    monkeypatch.setitem(BY_NAME, "toy", Miscounted(q6_k.Q6K(), field))
+    monkeypatch.setitem(BY_NAME, "toy", Miscounted(Q6K(), field=field))
     with pytest.raises(ValueError, match=f"{field}, not 17"):
         nq.encode(np.ones(256), "toy")

@@ -312,7 +312,7 @@ def write_beyond_an_output():
     import pytest
 
     from nbquant._arithmetic.histogram import Add
-    from nbquant._backend.device import Job
+    from nbquant._backend.job import Job
     from nbquant.cpu._device import HOST
 
     # The output is a view, so nothing is harmed if the check is missing.

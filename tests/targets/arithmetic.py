@@ -12,6 +12,7 @@ import nbquant as nq
 from nbquant._arithmetic.equation import ARITHMETICS
 from nbquant._arithmetic.rounding import ROUNDINGS
 from nbquant._arithmetic.scales import MAPPINGS, SCALE_RULES
+from nbquant._backend.device import ROUTINES
 from nbquant._base.dtypes import COMPUTE_DTYPE
 from nbquant._base.formats import NAMED
 from nbquant._values.qparams import SCALE_FORMATS, qparams_from, scaling_of
@@ -190,9 +191,11 @@ def gradients():
 @family()
 def extremes():
     x = tie_heavy(nq.QParams("int8", 1), SHAPE)
-    ends = nq.minmax(x, axis=0)
+    in_pieces = np.append(np.zeros(1 << 16, x.dtype), x)
+    ends, whole = nq.minmax(x, axis=0), nq.minmax(in_pieces)
     yield
     assert_same(ends, oracle.minmax(x, axis=0))
+    assert_same(whole, oracle.minmax(in_pieces))
 
 
 @family()
@@ -229,7 +232,11 @@ def torch_fake_quantize():
 @family()
 def streaming_stores():
     codes, out = np.arange(5001).astype(np.int8), np.empty(5002, np.float32)[1:]
-    with mock.patch.object(_caches, "_STREAMED_BYTES", 0), mock.patch.object(TARGET, "streams"):
+    with (
+        mock.patch.object(_caches, "_STREAMED_BYTES", 0),
+        mock.patch.object(TARGET, "streams"),
+        mock.patch.dict(ROUTINES, clear=True),
+    ):
         nq.dequantize(codes, nq.QParams("int8", 3), out=out)
     yield
     assert_same(out, codes * np.float32(3))

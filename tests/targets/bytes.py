@@ -1,6 +1,6 @@
 """The families of packed bytes: each width and each layout."""
 
-from unittest import mock
+import zlib
 
 import gguf
 import numpy as np
@@ -8,12 +8,28 @@ import numpy as np
 import nbquant as nq
 from nbquant._layouts import BY_NAME
 from nbquant._ops.apply import _CACHED_BYTES
-from tests.layouts import q6_k
+from tests.layouts import searched
 from tests.layouts.data import rows_of_every_kind
 from tests.layouts.test_pack import numpy_pack, random_codes
 from tests.layouts.test_rowwise import numpy_rowwise
-from tests.support import normal
 from tests.targets.table import family
+
+_ROUNDED = [name for name in nq.LAYOUTS if name not in searched.ALWAYS]
+#: No other encoder gives a search's bytes. These checksums hold every CPU to the same ones.
+_CHECKSUMS = {
+    "q2_k": 0xA16CEB9C,
+    "q3_k": 0x187FDEE2,
+    "q4_k": 0xAB2256A2,
+    "q5_k": 0xAE6C8DAD,
+    "q6_k": 0x4EF71C31,
+    "iq4_xs": 0x88DBF712,
+    "iq4_nl": 0xF76123C6,
+    "q4_0": 0x09523A25,
+    "q4_1": 0x968C5B2C,
+    "q5_0": 0xAFF2662B,
+    "q5_1": 0x08F1EF3A,
+    "q8_0": 0xEE617252,
+}
 
 
 @family(bits=range(1, 9))
@@ -50,7 +66,7 @@ def _encoded(name):
     return x, data, gguf.quants.dequantize(data, kind)
 
 
-@family(name=nq.LAYOUTS)
+@family(name=_ROUNDED)
 def layout(name):
     x, expected_data, expected_values = _encoded(name)
     data, values = nq.encode(x, name), nq.decode(expected_data, name, x.shape[1])
@@ -59,7 +75,7 @@ def layout(name):
     np.testing.assert_array_equal(values, expected_values, strict=True)
 
 
-@family(name=nq.LAYOUTS)
+@family(name=_ROUNDED)
 def bags(name):
     x, data, values = _encoded(name)
     indices, weights = [8, 7, 20, 8, 30], np.float32([1, -2, 0.3, 4, 5])
@@ -70,13 +86,20 @@ def bags(name):
     np.testing.assert_allclose(sums, expected, rtol=0, atol=2e-5)
 
 
-@family()
-def search():
-    x = normal((19, 256))
-    with mock.patch.dict(BY_NAME, toy=q6_k.ENCODER):
-        data = nq.encode(x, "toy")
-        values = nq.decode(data, "toy")
+@family(name=searched.SEARCHED)
+def search(name):
+    x, importance = searched.weights_and_importance(19, 512)
+    data = nq.encode(x, name, importance=importance)
     yield
-    expected = gguf.quants.dequantize(data, gguf.GGMLQuantizationType.Q6_K)
-    np.testing.assert_array_equal(expected, q6_k.numpy_values(x))
-    np.testing.assert_array_equal(values, expected, strict=True)
+    searched.assert_near(searched.read_by_gguf(data, name), x, name)
+    assert zlib.crc32(data) == _CHECKSUMS[name]
+
+
+@family(name=searched.ALWAYS)
+def searched_bytes(name):
+    data = searched.any_bytes(name, 5)
+    values, sums = nq.decode(data, name), nq.embedding_bag(data, name, [4, 1, 3, 0, 2], [0])
+    yield
+    rows = searched.read_by_gguf(data, name)
+    np.testing.assert_array_equal(values, rows, strict=True)
+    np.testing.assert_array_equal(sums[0], rows[4] + rows[1] + rows[3] + rows[0] + rows[2])

@@ -31,13 +31,14 @@ def defined():
                 yield getattr(importlib.import_module(name), node.name)
 
 
-def parts(kind):
-    if isinstance(kind, Static):
+def parts(kind, within=()):
+    if isinstance(kind, Static) and kind not in within:
         yield from inspect.getmro(type(kind))
         fields = [getattr(kind, field.name) for field in dataclasses.fields(kind)]
-        kind = (*fields, getattr(kind, "statistic", None))
+        helpers = (getattr(kind, name, None) for name in ("statistic", "guess", "sketch", "levels"))
+        kind, within = (*fields, *helpers), (*within, kind)
     for item in kind if isinstance(kind, tuple) else ():
-        yield from parts(item)
+        yield from parts(item, within)
 
 
 def reached():

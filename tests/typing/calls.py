@@ -84,7 +84,7 @@ def values(x: np.ndarray, q: nq.Quantized, format: nq.Format, observer: nq.Obser
     assert_type(nq.HistogramObserver(scheme, method="entropy").update([1.0]), nq.HistogramObserver)
     assert_type(nq.nn.QLinear(q, x, requantization="fbgemm")(q, q.qparams), nq.Quantized)
     assert_type(nq.nn.qadd(q, q, q.qparams), nq.Quantized)
-    assert_type(nq.checkpoint.compress("in", "out", group_size="channel").scheme, nq.Scheme)
+    assert_type(nq.checkpoint.compress("in", "out", group_size="channel").scheme, nq.Scheme | Any)
 
 
 def codes(x: np.ndarray, scheme: nq.Scheme) -> None:

@@ -80,7 +80,7 @@ def test_a_full_gpu_gives_the_cpus_bits(torch, name, shape, dtype):
 
 @pytest.mark.parametrize("layout", nq.LAYOUTS)
 def test_a_full_gpu_gives_the_cpus_bytes(torch, layout):
-    host = normal((4099, 1056))
+    host = normal((4099, 1280))
     expected = nq.encode(host, layout)
     data = nq.encode(torch.from_numpy(host).cuda(), layout)
     assert_same_bytes(data.cpu().numpy(), expected)

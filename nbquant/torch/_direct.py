@@ -1,0 +1,41 @@
+"""Calls the kernels without an operator, if nothing is there to see one.
+
+The dispatcher and a backward pass in Python take ten times as long as a small call.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from nbquant._backend.device import Device
+from nbquant._backend.job import Array
+from nbquant._base.eager import is_compiled
+from nbquant._interop.frameworks import torch_library
+
+_LIBRARY = torch_library()
+#: Beyond this, the two passes of `torch.where` cost more than they save.
+_MOST_WITH_GRADIENT = 1 << 16
+
+
+def direct_view(x: Tensor) -> tuple[Device, Array, bool] | None:
+    """Its device, its array, and whether it needs a gradient. None if it needs an operator."""
+    if is_compiled() or forward_ad._current_level >= 0 or _LIBRARY.is_watched(x):  # noqa: SLF001
+        return None
+    needs_gradient = x.requires_grad and torch.is_grad_enabled()
+    if needs_gradient and x.numel() > _MOST_WITH_GRADIENT:
+        return None
+    taken = _LIBRARY.take_contiguous(x)
+    return None if taken is None else (*taken, needs_gradient)
+
+
+def straight_through(x: Tensor, device: Device, y: Array, mask: Array | None = None) -> Any:
+    """`y` as a tensor, whose gradient passes to `x` inside the mask, if there is one."""
+    values = device.export(y)
+    if mask is None:
+        return values
+    # This has that gradient, in torch's own code. Only its values are not ours.
+    result = torch.where(device.export(mask), x, values)
+    result.data = values
+    return result
