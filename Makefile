@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-x86 test-arm test-cuda lint bench bench-cuda check-gpu peers
+.PHONY: demo test test-x86 test-arm test-cuda test-families test-vllm lint bench bench-cuda check-gpu peers
 
 demo: $(VENV)/.has-core
 	$(RUN) -m nbquant report
@@ -34,6 +34,13 @@ test-cuda: $(VENV)/.has-test-cuda
 	$(PYTEST) --device=ptx $(ARGS)
 	if nvidia-smi -L >/dev/null 2>&1; then $(RUN) -m pytest -q --device=cuda $(ARGS); fi
 
+# Tiny models of every family, compressed and loaded. ARGS=--learn writes the table of families.
+test-families: $(VENV)/.has-peers
+	$(RUN) -m tests.families transformers $(ARGS)
+
+test-vllm: $(VENV)-vllm/.has-vllm
+	$(VENV)-vllm/bin/python -m tests.families vllm $(ARGS)
+
 lint: $(VENV)/.has-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
@@ -51,13 +58,26 @@ check-gpu: $(VENV)/.has-test-cuda $(VENV)/.has-torch
 	@$(RUN) -m benchmarks.cuda.check $(ARGS)
 
 # Without the peers, the tests that compare with them are skipped.
-peers: $(VENV)/.has-peers
+peers: $(VENV)/.has-peers $(VENV)-llama/.has-ggml
+
+# Benchmarks and tests skip the cases that need llama.cpp, so a failure here stops nothing.
+LLAMA := llama.cpp=9222=cpu*
+$(VENV)-llama/.has-ggml:
+	@if ! command -v micromamba >/dev/null; then echo "ggml is skipped: it needs micromamba"; \
+	elif micromamba create -q -y -p "$(abspath $(@D))" --override-channels -c conda-forge '$(LLAMA)'; \
+	then touch $@; else echo "ggml is skipped: $(LLAMA) could not be installed"; fi
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)-arm/python: pyproject.toml tests/targets/install-arm | $(RUN)
 	tests/targets/install-arm $(@D) $(RUN)
+
+$(VENV)-vllm/.has-vllm: pyproject.toml tests/families/vllm-requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -e . -r tests/families/vllm-requirements.txt
+	$(@D)/bin/python -m pip install -q --no-deps vllm==0.35.0
+	touch $@
 
 $(VENV)/.has-core: pyproject.toml | $(RUN)
 	$(RUN) -m pip install -q -e .

@@ -11,13 +11,14 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
-#: The extras that each part may use besides the core. Each set of them must be enough by itself.
+#: The extras that the innermost part may use besides the core. Each must be enough by itself.
 EXTRAS = {
     "cuda": ["cuda12", "cuda13"],
     "torch": ["torch"],
     "jax": ["jax"],
     "dask": ["dask"],
     "checkpoint": ["hub"],
+    "_gguf": ["gguf"],
     "plot": ["plot"],
 }
 
@@ -63,7 +64,7 @@ def test_every_import_is_declared():
     undeclared = {}
     for path in (ROOT / "nbquant").rglob("*.py"):
         parts = path.relative_to(ROOT).with_suffix("").parts
-        for extra in [extra for part in parts for extra in EXTRAS.get(part, [])] or [None]:
+        for extra in next((EXTRAS[part] for part in reversed(parts) if part in EXTRAS), [None]):
             if missing := imported_by(path.read_bytes()) - declared(extra):
                 undeclared[".".join(parts), extra] = missing
     assert undeclared == {}

@@ -1,7 +1,9 @@
 """The `nbquant` command."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -21,11 +23,15 @@ _COMMANDS = {"report": report, "compress": compress}
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status. Whatever a user can cause ends in one line on standard error."""
     arguments = _parser().parse_args(argv)
+    # Python's last search for garbage, among Numba's objects, takes a tenth of a short command.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _termination_as_interrupt(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            for warning in getattr(arguments, "overruled", ()):
+                _say("warning", warning)
             _COMMANDS[arguments.command].run(arguments)
             sys.stdout.flush()
     except KeyboardInterrupt:

@@ -4,17 +4,32 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from nbquant._base.printable import printable
+
+
+class Once(argparse.Action):
+    """Stores one value. Of several the last counts, and `overruled` gets a warning."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None
+    ) -> None:
+        given = vars(namespace).setdefault("given", {})
+        if given.setdefault(self.dest, value) != value:
+            warning = f"{self.option_strings[-1]} takes one value, so the last one is used"
+            vars(namespace).setdefault("overruled", []).append(warning)
+        setattr(namespace, self.dest, value)
 
 
 def add_scheme_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--group-size",
+        action=Once,
         type=lambda text: int(text) if text.isdecimal() else text,
         metavar="N",
-        help="values per scale, or 'channel' (default: 'channel' from 8 bits up, else the largest "
-        "of 128, 64 and 32 that fits the model)",
+        help="values per scale, 'channel', or '128x128' for tiles (default: 'channel' from 8 bits "
+        "up, else the largest of 128, 64 and 32 that fits the model)",
     )
     parser.add_argument("--asymmetric", action="store_true", help="give integers zero points")
     parser.add_argument(

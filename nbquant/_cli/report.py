@@ -4,37 +4,55 @@ import argparse
 import json
 import math
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nbquant._cli.common import add_scheme_options, progress_bar, swallowed_by_ignore, table
-from nbquant.checkpoint._modules import is_ignored_by
+from nbquant._cli.common import add_scheme_options, progress_bar, swallowed_by_ignore
+from nbquant._cli.report_table import as_table
+from nbquant.checkpoint._decoding import decoded_tensors, quantization_method
+from nbquant.checkpoint._files import CONFIG_LIMITS, read_json
+from nbquant.checkpoint._gguf_request import is_gguf_file
+from nbquant.checkpoint._patterns import is_ignored_by, warn_of_idle_patterns
 from nbquant.checkpoint._report import (
     KNOWN_NAMES,
     Measurement,
     Row,
-    coverage,
     measure,
     sample_tensors,
     totals,
+    why_unmeasured,
 )
 from nbquant.checkpoint._schemes import Options
-from nbquant.checkpoint._selection import warn_of_idle_patterns
-from nbquant.checkpoint._source import open_source
+from nbquant.checkpoint._source import CONFIG, open_source
 from nbquant.checkpoint._tensor import Tensor
 
 _DEFAULT_SCHEMES = ("int8", "fp8", "mxfp8", "int4", "nf4", "nvfp4", "mxfp4")
-_HEADINGS = ("scheme", "bits/value", "SNR (dB)", "max error", "Gvalues/s", "")
 _MOST_REASONS = 3
+_EXAMPLES = """\
+examples:
+  The usual schemes on a model: their totals, and the worst layers
+    nbquant report HuggingFaceTB/SmolLM2-135M-Instruct
+
+  Two schemes on its Linear layers alone, with a picture
+    nbquant report my-model -s int4,nvfp4 --plot error.png --ignore embed_tokens '*norm'
+
+  Every tensor of one file, in groups of 32 with zero points
+    nbquant report weights.npz -s int3,int4 --group-size 32 --asymmetric --full
+
+  Totals for a script
+    nbquant report model.safetensors --totals --json
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = _EXAMPLES, argparse.RawDescriptionHelpFormatter
     parser.add_argument(
         "source",
         nargs="?",
         metavar="SOURCE",
-        help="a .safetensors, .npy or .npz file, a model folder or a Hugging Face model name "
+        help="a .safetensors, .gguf, .npy or .npz file, a model folder or a Hugging Face name "
         "(default: built-in data)",
     )
     parser.add_argument(
@@ -46,7 +64,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{KNOWN_NAMES} (default: {','.join(_DEFAULT_SCHEMES)})",
     )
     add_scheme_options(parser)
-    parser.add_argument("--totals", action="store_true", help="leave out the single tensors")
+    detail = parser.add_mutually_exclusive_group()
+    for name, effect in (
+        ("totals", "leave out the single tensors"),
+        ("full", "list every tensor, not only the worst layers"),
+    ):
+        detail.add_argument(
+            f"--{name}", dest="detail", action="store_const", const=name, help=effect
+        )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument(
         "--plot",
@@ -62,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
         from nbquant._cli import plot
 
         plot.check_destination(arguments.plot)
-    tensors, skipped = _select(arguments.source, arguments.ignore)
+    tensors, skipped, method = _select(arguments.source, arguments.ignore)
     rows, done, total = [], 0, sum(tensor.size for tensor in tensors)
     with progress_bar("Measuring") as show:
         show(done, total)
@@ -72,21 +97,31 @@ def run(arguments: argparse.Namespace) -> None:
     if not totals(rows):
         reasons = dict.fromkeys(str(reason) for row in rows for reason in row.outcomes.values())
         raise ValueError(f"every tensor was skipped: {'; '.join(list(reasons)[:_MOST_REASONS])}")
-    format = _as_json if arguments.json else _as_table
-    print(format(rows, [] if arguments.totals else skipped, arguments.totals))
+    if method:
+        warnings.warn(
+            f"the model is already quantized ({method}): errors are measured against its decoded "
+            "weights, and leave out what it has lost already",
+            stacklevel=1,
+        )
+    if arguments.json:
+        print(_as_json(rows, skipped, only_totals=arguments.detail == "totals"))
+    else:
+        print(as_table(rows, skipped, arguments.detail or "worst"))
     if arguments.plot:
         plot.draw(rows, arguments.source or "Built-in data", arguments.plot)
 
 
-def _select(source: str | None, ignore: Sequence[str]) -> tuple[list[Tensor], list[Tensor]]:
-    """What is not ignored: the float tensors, and the others."""
+def _select(
+    source: str | None, ignore: Sequence[str]
+) -> tuple[list[Tensor], list[Tensor], str | None]:
+    """What is not ignored: the float tensors, and the others. Also the source's `quant_method`."""
 
     def is_ignored(name: str) -> bool:
         return any(is_ignored_by(name, pattern) for pattern in ignore)
 
     if source is None and any(map(_looks_like_a_source, ignore[1:])):
         raise ValueError(swallowed_by_ignore(ignore, "SOURCE"))
-    found = sample_tensors() if source is None else open_source(source, is_ignored).tensors
+    found, method = (sample_tensors(), None) if source is None else _open(source, is_ignored)
     warn_of_idle_patterns(found, ignore)
     wanted = [tensor for tensor in found if not is_ignored(tensor.name)]
     floats, others = [t for t in wanted if t.is_float], [t for t in wanted if not t.is_float]
@@ -97,54 +132,23 @@ def _select(source: str | None, ignore: Sequence[str]) -> tuple[list[Tensor], li
             + (" that is not ignored" if ignore else "")
             + (f", only others such as {examples}" if others else "")
         )
-    return floats, others
+    return floats, others, method
 
 
-def _why_skipped(tensor: Tensor) -> str:
-    return f"it is not a float tensor ({tensor.dtype})"
+def _open(source: str, is_ignored: Callable[[str], bool]) -> tuple[list[Tensor], str | None]:
+    """The source's tensors, and the method that they are decoded from, if any."""
+    if is_gguf_file(source):
+        from nbquant.checkpoint._gguf.decoded import decoded_gguf
+
+        return decoded_gguf(source)
+    model = open_source(source, is_ignored)
+    path = model.folder and model.folder / CONFIG
+    config = read_json(path, CONFIG_LIMITS) if path and path.exists() else {}
+    return decoded_tensors(model, config, is_ignored), quantization_method(config)
 
 
 def _looks_like_a_source(pattern: str) -> bool:
     return not pattern.startswith("re:") and ("/" in pattern or os.path.exists(pattern))
-
-
-def _as_table(rows: Sequence[Row], skipped: Sequence[Tensor], only_totals: bool) -> str:
-    sections = [
-        (
-            f"{row.tensor.name}  {row.tensor.dtype} {list(row.tensor.shape)}",
-            [_cells(*item) for item in row.outcomes.items()],
-        )
-        for row in ([] if only_totals else rows)
-    ]
-    if len(sections) != 1:
-        sums = totals(rows)
-        lines = [
-            _cells(scheme, sums[scheme], coverage(sums[scheme], rows))
-            if scheme in sums
-            else _cells(scheme, "it holds no tensor")
-            for scheme in rows[0].outcomes
-        ]
-        # After so many lines, the first headings have scrolled away.
-        sections.append(("All tensors", [list(_HEADINGS)] * (len(sections) > 3) + lines))
-    cells: list[Sequence[str]] = [_HEADINGS]
-    if skipped:
-        cells += [[""], *([f"{t.name}  skipped: {_why_skipped(t)}"] for t in skipped)]
-    for title, lines in sections:
-        cells += [[""], [title], *lines]
-    return "\n".join(table(cells))
-
-
-def _cells(scheme: str, outcome: Measurement | str, note: str = "") -> list[str]:
-    if isinstance(outcome, str):
-        return [f"  {scheme}", f"skipped: {outcome}"]
-    return [
-        f"  {scheme}",
-        f"{outcome.bits_per_value:.2f}",
-        f"{outcome.distortion.snr_db:.1f}",
-        f"{outcome.distortion.max_error:.2e}",
-        f"{outcome.values_per_second / 1e9:.2f}",
-        note,
-    ]
 
 
 def _as_json(rows: Sequence[Row], skipped: Sequence[Tensor], only_totals: bool) -> str:
@@ -159,7 +163,10 @@ def _as_json(rows: Sequence[Row], skipped: Sequence[Tensor], only_totals: bool) 
         | {"tensors": total.tensors, "tensors_skipped": len(rows) - total.tensors}
         for scheme, total in totals(rows).items()
     ]
-    others = [{"tensor": tensor.name, "skipped": _why_skipped(tensor)} for tensor in skipped]
+    others = [
+        {"tensor": tensor.name, "skipped": why_unmeasured(tensor)}
+        for tensor in ([] if only_totals else skipped)
+    ]
     content = {"tensors": tensors, "skipped": others, "totals": schemes}
     return json.dumps(content, indent=1, allow_nan=False)
 

@@ -4,8 +4,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,76 +13,85 @@ import numpy as np
 import nbquant as nq
 from nbquant._base import checks
 from nbquant._base.printable import one_line_errors
-from nbquant.checkpoint import _output, _selection, _storage
+from nbquant.checkpoint import _gguf_request, _gpt_oss, _output, _plan, _selection, _storage
+from nbquant.checkpoint._config import quantization_config
 from nbquant.checkpoint._files import CONFIG_LIMITS, check_readable, read_json
-from nbquant.checkpoint._modules import MODELS_THAT_LOAD_PACKED, fused_name, ignore_list, module_of
-from nbquant.checkpoint._schemes import PRESETS, GroupSize, Options
+from nbquant.checkpoint._floats import float_model
+from nbquant.checkpoint._modules import Architecture, module_of
+from nbquant.checkpoint._request import Request
+from nbquant.checkpoint._schemes import GroupSize, Options
 from nbquant.checkpoint._source import CONFIG, open_source, side_files
+from nbquant.checkpoint._summary import Summary
 from nbquant.checkpoint._tensor import Tensor
 
 SHARD_SIZE = 500_000_000
-
-
-@dataclass(frozen=True)
-class Summary:
-    """What `compress` did.
-
-    - `scheme`: what each layer was quantized with.
-    - `bytes_before`, `bytes_after`: the sizes of the weight files.
-    - `seconds`: the time taken, without any download.
-    - `snr_db`: the signal-to-noise ratio of each compressed module, in decibels.
-    - `kept`: the name of each tensor that was left as it is, and why.
-
-    >>> summary = nq.checkpoint.compress("model", "model-int8", "int8")
-    >>> summary.bytes_after < summary.bytes_before
-    True
-    """
-
-    scheme: nq.Scheme
-    bytes_before: int
-    bytes_after: int
-    seconds: float
-    snr_db: dict[str, float]
-    kept: dict[str, str]
 
 
 @one_line_errors()
 def compress(
     source: str | os.PathLike[str],
     out: str | os.PathLike[str],
-    scheme: str = "int4",
+    scheme: str | None = None,
     *,
     group_size: GroupSize = None,
     asymmetric: bool = False,
     clip_search: bool = False,
     ignore: str | Iterable[str] = (),
+    layer: Mapping[str, str] | str | Iterable[str] = (),
+    embeddings: str | None = None,
+    activations: bool = False,
+    imatrix: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
     shard_size: int = SHARD_SIZE,
     force: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Summary:
     """Writes the model `source`, a folder or a Hugging Face name, compressed, to the folder `out`.
 
-    The arguments are those of `nbquant compress`; `shard_size` is in bytes. `progress(done, total)`
-    is told how many values have been handled. Bad input raises `ValueError`, `TypeError` or
-    `OSError`, and any failure leaves `out` as it was.
+    If `out` ends in `.gguf` it is a file for llama.cpp, and `source` may be one too. The default
+    `scheme` is then `"q4_k_m"`, and otherwise `"int4"`.
+
+    The arguments are those of `nbquant compress`; `shard_size` is in bytes, and `layer` is a
+    dict from patterns to schemes, or strings such as `"lm_head=int8"`. `progress(done, total)` is
+    told how many values have been handled. Bad input raises `ValueError`, `TypeError` or `OSError`,
+    and any failure leaves `out` as it was.
 
     >>> nq.checkpoint.compress("model", "model-int8", "int8").scheme
     Scheme(int8, 'symmetric', axis=0)
     """
-    name, options = str(scheme).lower(), Options(group_size, asymmetric, clip_search)
-    _selection.check_choices(name, options)
-    force, patterns = checks.flag("force", force), _patterns(ignore)
+    options = Options(group_size, asymmetric, clip_search)
+    force = checks.flag("force", force)
     if not (progress is None or callable(progress)):
         raise TypeError(f"progress must be a function or None, not {progress!r}")
     if isinstance(shard_size, bool) or not (isinstance(shard_size, int) and shard_size > 0):
         raise ValueError(f"the shard size must be a positive number of bytes, not {shard_size!r}")
-    model = open_source(source)
+    if not (revision is None or isinstance(revision, str)):
+        raise TypeError(f"revision must be a branch, a tag, a commit or None, not {revision!r}")
+    if revision == "":
+        raise ValueError("the revision is empty: give a branch, a tag or a commit")
+    if _gguf_request.has_gguf_suffix(out):
+        _gguf_request.refuse_options(
+            group_size=group_size is not None,
+            asymmetric=asymmetric,
+            clip_search=clip_search,
+            activations=checks.flag("activations", activations),
+            shard_size=shard_size != SHARD_SIZE,
+        )
+        wanted = _gguf_request.GgufRequest.checked(scheme, ignore, layer, embeddings, imatrix)
+        from nbquant.checkpoint._gguf.compress import compress_to_gguf
+
+        return compress_to_gguf(source, out, wanted, revision, force, progress)
+    _gguf_request.check_folder_is_meant(source, out, scheme, imatrix)
+    scheme = "int4" if scheme is None else scheme
+    request = Request.checked(scheme, options, ignore, layer, embeddings, activations)
+    model = open_source(source, revision=revision)
     start = time.perf_counter()
     if model.folder is None:
         raise ValueError(f"{source} is a single file: give the folder with the model's {CONFIG}")
-    config = read_json(model.folder / CONFIG, CONFIG_LIMITS)
-    _selection.check_unquantized(model.tensors, config, model.folder / CONFIG)
-    selection = _selection.select(model.tensors, config, name, options, patterns)
+    path = model.folder / CONFIG
+    tensors, config = float_model(model, read_json(path, CONFIG_LIMITS), path)
+    selection = _selection.select(tensors, Architecture(config), request)
+    plan = _plan.plan(selection, request, (model.folder / "modules.json").exists())
     companions = side_files(model.folder)
     for path in companions:
         check_readable(path)
@@ -94,77 +102,94 @@ def compress(
     destination.check_apart_from(model.folder, inputs)
     destination.check_replaceable()
 
-    snr_db: dict[str, float] = {}
-    config = _new_config(config, selection, name)
+    config = _new_config(config, plan)
+    for message in selection.warnings:
+        warnings.warn(message, stacklevel=3)
+    converter = _Converter(plan)
     with _output.staged(destination) as folder:
-        tensors = _with_progress(model.tensors, progress) if progress else model.tensors
-        _output.write_weights(folder, _converted(tensors, selection, snr_db), shard_size)
+        queue = _with_progress(plan.tensors, progress) if progress else plan.tensors
+        _output.write_weights(folder, map(converter.convert, queue), shard_size)
         bytes_after = _total_size(folder.glob("*.safetensors"))
         for copy, path in copies.items():
             _output.copy_side_file(path, folder / copy)
         # Last, so that what a killed process leaves behind cannot be loaded.
         _output.write_json(folder / CONFIG, config)
-    kept = {tensor.name: reason for tensor, reason in selection.kept.items()}
-    seconds = time.perf_counter() - start
     return Summary(
-        selection.scheme, _total_size(model.weight_files), bytes_after, seconds, snr_db, kept
+        selection.scheme,
+        _total_size(model.weight_files),
+        bytes_after,
+        time.perf_counter() - start,
+        converter.snr_db,
+        {t.name: plan.kept[t] for t in sorted(plan.kept, key=lambda tensor: -tensor.size)},
+        {module_of(layer): storage.scheme for layer, storage in selection.layers.items()},
+        converter.parts,
+        plan.loads_in,
+        plan.unchecked_in,
+        plan.caveats,
     )
 
 
-def _patterns(ignore: Any) -> list[str]:
-    is_many = isinstance(ignore, Iterable) and not isinstance(ignore, str)
-    patterns = list(ignore) if is_many else [ignore]
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"ignore must be a string or an iterable of strings, not {ignore!r}")
-    return patterns
-
-
-def _new_config(
-    config: dict[str, Any], selection: _selection.Selection, name: str
-) -> dict[str, Any]:
-    ignored = ignore_list(list(selection.kept), selection.layers)
-    loads_packed = config.get("model_type") in MODELS_THAT_LOAD_PACKED
-    quantization = _storage.quantization_config(selection.scheme, ignored, loads_packed)
-    config = config | {"quantization_config": quantization}
-    if name in PRESETS and selection.dtype != "bfloat16":
-        # In any other type, the model's first matrix product would fail.
-        config.update(dtype="bfloat16", torch_dtype="bfloat16")
-        warnings.warn(
-            f"transformers expands {name} only to bfloat16, so the new config asks for that "
-            f"instead of {selection.dtype}",
-            stacklevel=4,
+def _new_config(config: dict[str, Any], plan: _plan.Plan) -> dict[str, Any]:
+    selection = plan.selection
+    config = config | {"quantization_config": quantization_config(plan)}
+    config.pop("transformers_weights", None)
+    if selection.dtype != selection.source_dtype:
+        config.update(dtype=selection.dtype, torch_dtype=selection.dtype)
+        selection.warnings.append(
+            f"transformers expands MX and NVFP4 only to {selection.dtype}, so the new config asks "
+            f"for that instead of {selection.source_dtype}"
         )
     return config
 
 
-def _converted(
-    tensors: Iterable[Tensor], selection: _selection.Selection, snr_db: dict[str, float]
-) -> Iterator[dict[str, np.ndarray]]:
-    """Yields what is stored for each tensor, and records each layer's error in `snr_db`."""
-    magnitudes = _SharedMagnitudes(selection.layers) if selection.scheme.tensor_scale else None
-    for tensor in tensors:
-        if tensor in selection.kept:
-            yield {tensor.name: _without_nan(tensor)}
-            continue
-        largest = magnitudes.of(tensor) if magnitudes else None
-        stored, lost = _storage.store(tensor.read(), selection.scheme, largest)
+class _Converter:
+    """Makes what is stored for each tensor, and keeps the accounts."""
+
+    def __init__(self, plan: _plan.Plan) -> None:
+        self.snr_db: dict[str, float] = {}
+        self.parts: dict[str, tuple[int, int, int]] = {}
+        self._plan, self._layers = plan, plan.selection.layers
+        self._magnitudes = _SharedMagnitudes(plan.selection)
+
+    def convert(self, tensor: Tensor) -> dict[str, np.ndarray]:
+        if tensor in self._layers:
+            part, arrays = str(self._layers[tensor]), self._compressed(tensor)
+        else:
+            part, arrays = self._plan.kept[tensor], {tensor.name: _without_nan(tensor)}
+        tensors, values, size = self.parts.get(part, (0, 0, 0))
+        size += sum(array.nbytes for array in arrays.values())
+        self.parts[part] = tensors + 1, values + tensor.size, size
+        return arrays
+
+    def _compressed(self, layer: Tensor) -> dict[str, np.ndarray]:
+        storage, module = self._layers[layer], module_of(layer)
+        if storage.format == _gpt_oss.FORMAT:
+            prefix, (stored, lost) = module, _gpt_oss.store_stack(layer.read(), storage.scheme)
+        else:
+            largest = self._magnitudes.of(layer) if storage.scheme.tensor_scale else None
+            prefix, (stored, lost) = f"{module}.", _storage.store(layer.read(), storage, largest)
         if not math.isfinite(lost.signal):
-            raise _bad_value(tensor, ~np.isfinite(tensor.read()))
-        snr_db[module_of(tensor)] = lost.snr_db
-        yield {f"{module_of(tensor)}.{name}": stored.pop(name) for name in list(stored)}
+            raise _bad_value(layer, ~np.isfinite(layer.read()))
+        self.snr_db[module] = lost.snr_db
+        arrays = {prefix + name: array for name, array in stored.items()}
+        # Tying shares only the codes.
+        borrowers = self._plan.borrowers.get(layer, ())
+        return arrays | {f"{name}.weight_scale": stored["weight_scale"] for name in borrowers}
 
 
 class _SharedMagnitudes:
     """The largest magnitude in each set of fused layers, read when it is first needed."""
 
-    def __init__(self, layers: Iterable[Tensor]) -> None:
+    def __init__(self, selection: _selection.Selection) -> None:
+        self._fused_name = selection.architecture.fused_name
         self._known: dict[str, float] = {}
         self._fused: dict[str, list[Tensor]] = {}
-        for layer in layers:
-            self._fused.setdefault(fused_name(layer), []).append(layer)
+        for layer, storage in selection.layers.items():
+            if storage.scheme.tensor_scale:
+                self._fused.setdefault(self._fused_name(layer), []).append(layer)
 
     def of(self, layer: Tensor) -> float:
-        name = fused_name(layer)
+        name = self._fused_name(layer)
         if name not in self._known:
             ranges = (nq.minmax(sibling.read()) for sibling in self._fused[name])
             self._known[name] = max(float(max(-lo, hi)) for lo, hi in ranges)

@@ -1,38 +1,41 @@
 """Tells a model's Linear layers from its other modules.
 
-A checkpoint does not record its modules' classes, so names and shapes must. A doubtful module is
-left alone: that only costs space, while a compressed module that is not Linear would not load.
+A checkpoint does not record its modules' classes. Names tell most of them, and the table of
+families corrects the rest. A doubtful module is left alone: that only costs space.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from nbquant.checkpoint._experts import is_expert
+from nbquant.checkpoint._families import (
+    Family,
+    VllmFamily,
+    architecture_of,
+    family_of,
+    settings,
+    task_of,
+    vllm_family_of,
+)
 from nbquant.checkpoint._tensor import Tensor, matches
 
-_EMBEDDING = re.compile(
-    r"emb|position|codebook|bias|_tokens?$|^(wte|wpe|w|pe_k|shared|query_feat|reference_points)$"
-)
-_ROUTER = re.compile(r"router|^(gate|shared_expert_gate)$")
 #: Output layers that transformers can tie to the embedding. Checkpoints often omit them.
-_HEAD = (
+HEAD = (
     r"(.*\.)?(\w*lm_head(\.decoder|\.out_proj)?|predictions\.decoder|vocab_projector)$"
     r"|(decoder|proj_out|output_projection|unembedding_projection|output|head|embed_out|lm_loss"
     r"|pred_layer\.proj)$"
 )
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
-#: Their layers look like ordinary Linear ones, but are tied to each other or of another class.
-_UNSUPPORTED_MODELS = ("zamba", "zamba2", "ibert")
-#: transformers loads these with packed layers. Many others read each Linear layer's `weight` while
-#: they load, and a packed layer has none.
-MODELS_THAT_LOAD_PACKED = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2"),
-    *("gemma3_text", "phi", "phi3", "granite", "olmo", "olmo2", "smollm3", "starcoder2"),
-    *("stablelm", "cohere", "gpt_neox", "opt", "bloom", "bert"),
+_TOKENS = re.compile(r"embed_tokens(_per_layer)?|(word|tok)_embeddings|token_embedding|wte|shared")
+_EMBEDDING = re.compile(
+    r"emb|position|codebook|bias|_tokens?$|^(wpe|w|pe_k|query_feat|reference_points)$"
 )
-#: Siblings that inference engines fuse into one matrix.
-_FUSED = (
+_ROUTER = re.compile(r"router|^(gate|shared_expert_gate)$")
+_TOWER = re.compile(r"vision|visual|image_(tower|encoder)|(audio|speech)_(tower|encoder|model)")
+#: Siblings that inference engines fuse into one matrix, in any family, in the order of its rows.
+FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
     ("wq", "wk", "wv"),
@@ -40,100 +43,137 @@ _FUSED = (
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
+    ("fc12", "fc11"),
 )
+#: Each kind of module that has a matrix, and why it is left alone unless an option names it.
+REASONS = {
+    "linear": None,
+    "head": None,
+    "tied": "head tied to the embedding",
+    "tokens": "embedding",
+    "embedding": "embedding",
+    "norm": "norm",
+    "router": "router of a mixture of experts",
+    "conv1d": "Conv1D, which only transformers reads compressed",
+    "vllm floats": "layer that vLLM reads only as floats",
+    "shared": "layer that several modules share",
+    "other": "not the weight of a Linear layer",
+    "converted": "rearranged by transformers as it loads",
+    # The same, by code that loses floats if the model's experts are packed.
+    "fragile": "rearranged by transformers as it loads",
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is known of a model before its weights are read."""
+
+    config: Mapping[str, Any]
+
+    @cached_property
+    def family(self) -> Family:
+        return family_of(self.config)
+
+    @cached_property
+    def vllm(self) -> VllmFamily:
+        return vllm_family_of(self.config)
+
+    @cached_property
+    def is_tied(self) -> bool:
+        stated = list(settings(self.config, "tie_word_embeddings"))
+        # A part's setting does not replace the default of the whole.
+        is_open = "tie_word_embeddings" not in self.config if self.family.is_known else not stated
+        return any(stated) or (is_open and self.family.ties_by_default)
+
+    @property
+    def tied_modules(self) -> list[str]:
+        """Those that share the token embedding's weight, by their names in transformers."""
+        task = task_of(architecture_of(self.config)) or "ForCausalLM"
+        usual = ["lm_head"] if task == "ForCausalLM" else []
+        tied = list(self.family.tied.get(task, usual))
+        if self.is_tied:
+            return tied
+        # Flan-T5 has a head of its own, but one embedding for its encoder and its decoder.
+        return [name for name in tied if self.family.always_ties and kind_by_name(name) != "head"]
+
+    def kind_of(self, tensor: Tensor) -> str | None:
+        """One of `REASONS`, or None unless the tensor is a module's `weight`."""
+        if not tensor.name.endswith(".weight"):
+            return None
+        module = module_of(tensor)
+        kind = self.family.kind_of(module) or kind_by_name(module)
+        if kind == "converted" and kind_by_name(module) == "router":
+            return "router"
+        if kind == "head" and self.is_tied:
+            return "tied"
+        if kind in ("linear", "head") and self.vllm.needs_floats(module):
+            return "vllm floats"
+        return kind
+
+    def is_matched(self, name: str, pattern: str) -> bool:
+        """A pattern may use the stored name, or the one that transformers shows."""
+        return matches(name, pattern) or matches(self.family.loaded_name(name), pattern)
+
+    def fused_name(self, layer: Tensor) -> str:
+        """A name that is the same for the layers that are fused with each other."""
+        parent, _, role = module_of(layer).rpartition(".")
+        return f"{parent}.{self._first_roles.get(role, role)}"
+
+    def is_fused_before_another(self, layer: Tensor) -> bool:
+        return any(module_of(layer).rpartition(".")[2] in roles[:-1] for roles in self._fusions)
+
+    def uniform_name(self, layer: Tensor) -> str:
+        """A name that is the same for fused layers, and for all experts of a block."""
+        return layer.name.rsplit(".", 3)[0] if is_expert(layer) else self.fused_name(layer)
+
+    @cached_property
+    def _fusions(self) -> list[Sequence[str]]:
+        return [*FUSED, *self.vllm.fused, *self.family.stacks.values()]
+
+    @cached_property
+    def _first_roles(self) -> dict[str, str]:
+        sets: list[set[str]] = []
+        for roles in map(set, self._fusions):
+            joined = roles.union(*(other for other in sets if other & roles))
+            sets = [*(other for other in sets if not other & roles), joined]
+        return {role: min(roles) for roles in sets for role in roles}
 
 
 def module_of(tensor: Tensor) -> str:
     return tensor.name.removesuffix(".weight")
 
 
-def is_expert(tensor: Tensor) -> bool:
-    return bool(re.search(r"\.experts\.[0-9]+\.", tensor.name))
+def tower_of(name: str) -> str | None:
+    """The module that takes in images or sound for a language model, if `name` is within it."""
+    return next((part for part in name.split(".") if _TOWER.match(part)), None)
 
 
-def is_ignored_by(name: str, pattern: str) -> bool:
-    return matches(name, pattern) or matches(_loaded_name(name), pattern)
-
-
-def reason_to_keep(tensor: Tensor, config: dict[str, Any]) -> str | None:
-    """Why no scheme should touch this tensor, or None for the weight of a Linear layer."""
-    module = module_of(tensor)
-    if not tensor.is_float:
-        return "not floating-point"
-    if tensor.name.endswith(".weight") and len(tensor.shape) > 2:
-        return "convolution, or stack of matrices"
-    if module != tensor.name and (len(tensor.shape) < 2 or "norm" in _role(module)):
-        return "norm"
-    if not _is_weight_matrix(tensor):
-        return "bias" if tensor.name.endswith("bias") else "not the weight of a Linear layer"
-    if _is_embedding(module):
-        return "embedding"
-    if re.match(_HEAD, module) and any([*_settings(config, "tie_word_embeddings")] or [True]):
-        return "head tied to the embedding"
-    if _ROUTER.search(_role(module)):
-        return "router of a mixture of experts"
-    if _role(module) in _CONV1D_MODULES and _is_one_of(_CONV1D_MODELS, config):
-        return "Conv1D, which the format cannot hold"
-    if _is_one_of(_UNSUPPORTED_MODELS, config):
-        return "layer of an architecture that the format cannot hold"
-    return None if tensor.size else "empty"
-
-
-def fused_name(tensor: Tensor) -> str:
-    """A name that is the same for the layers that are fused with each other."""
-    parent, _, role = module_of(tensor).rpartition(".")
-    return f"{parent}.{next((roles[0] for roles in _FUSED if role in roles), role)}"
-
-
-def ignore_list(kept: Sequence[Tensor], compressed: Sequence[Tensor]) -> list[str]:
-    """The config's `ignore`. A loader expects every other Linear layer to be compressed."""
-    layers = [module_of(tensor) for tensor in compressed]
-    modules = [module_of(tensor) for tensor in kept if _is_weight_matrix(tensor)]
-    names = dict.fromkeys(modules)
-    if not any(_loaded_name(layer) == "lm_head" for layer in layers):
-        names["lm_head"] = None
-    # Loaders add, drop and rename prefixes, so a layer also goes by its shortest unique ending.
-    taken = {ending for layer in layers for ending in _endings(layer)}
-    for module in modules:
-        ending = next((ending for ending in _endings(module) if ending not in taken), None)
-        if ending and not _is_embedding(module):
-            names[rf"re:(.*\.)?{re.escape(ending)}$"] = None
-    if not any(re.match(_HEAD, layer) for layer in layers):
-        names[f"re:{_HEAD}"] = None
-    return list(names)
-
-
-def _loaded_name(name: str) -> str:
-    """transformers renames GPT-NeoX's head."""
-    return re.sub(r"^embed_out\b", "lm_head", name)
-
-
-def _is_weight_matrix(tensor: Tensor) -> bool:
+def is_weight_matrix(tensor: Tensor) -> bool:
     return tensor.name.endswith(".weight") and len(tensor.shape) == 2
 
 
-def _is_embedding(module: str) -> bool:
-    return bool(_EMBEDDING.search(_role(module))) and not re.match(_HEAD, module)
+def kind_by_name(module: str) -> str:
+    # The last part of the name that is not an index into a list of modules.
+    role = re.sub(r"(\.[0-9]+)+$", "", module).rpartition(".")[2].lower()
+    if "norm" in role:
+        return "norm"
+    if re.match(HEAD, module):
+        return "head"
+    if _TOKENS.fullmatch(module.rpartition(".")[2]):
+        return "tokens"
+    if _EMBEDDING.search(role):
+        return "embedding"
+    return "router" if _ROUTER.search(role) or ".router." in module else "linear"
 
 
-def _role(module: str) -> str:
-    """The last part of a name that is not an index into a list of modules."""
-    return re.sub(r"(\.[0-9]+)+$", "", module).rpartition(".")[2].lower()
-
-
-def _endings(module: str) -> list[str]:
-    parts = module.split(".")
-    return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
-
-
-def _is_one_of(models: tuple[str, ...], config: dict[str, Any]) -> bool:
-    return any(model in models for model in _settings(config, "model_type"))
-
-
-def _settings(config: dict[str, Any], key: str) -> Iterator[Any]:
-    """The values of `key` in a config and in those of the model's parts."""
-    if key in config:
-        yield config[key]
-    for value in config.values():
-        if isinstance(value, dict):
-            yield from _settings(value, key)
+def reason_of_shape(tensor: Tensor) -> str | None:
+    """Why the format cannot hold this tensor, whatever its module is."""
+    if not tensor.is_float:
+        return "not floating-point"
+    if is_weight_matrix(tensor):
+        return None if tensor.size else "empty"
+    if tensor.name.endswith("bias"):
+        return "bias"
+    if not tensor.name.endswith(".weight"):
+        return REASONS["other"]
+    return "norm" if len(tensor.shape) < 2 else "convolution, or stack of matrices"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ KNOWN_NAMES = (
     "a format (int1 to int32, uint1 to uint32, fp8, fp4, or a float such as float8_e5m2), "
     f"a preset ({', '.join(PRESETS)}) or a layout ({', '.join(_LAYOUTS)})"
 )
+MOST_WORST = 10
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ class Row:
     #: By scheme: its measurement, or why there is none.
     outcomes: dict[str, Measurement | str]
 
+    def snr_db(self, scheme: str) -> float:
+        """NaN if the scheme skipped the tensor."""
+        outcome = self.outcomes[scheme]
+        return math.nan if isinstance(outcome, str) else outcome.distortion.snr_db
+
 
 def measure(tensors: Sequence[Tensor], names: Sequence[str], options: Options) -> Iterator[Row]:
     """Yields a row for each tensor, with only one tensor in memory at a time."""
@@ -91,6 +98,39 @@ def totals(rows: Sequence[Row]) -> dict[str, Measurement]:
 def coverage(total: Measurement, rows: Sequence[Row]) -> str:
     """Says how many tensors a total is over, if it is not over all."""
     return f"{total.tensors} of {len(rows)} tensors" if total.tensors < len(rows) else ""
+
+
+def layers_among(rows: Sequence[Row]) -> list[Row]:
+    """Biases and norms are never quantized in practice, and would hide the layers."""
+    return [row for row in rows if len(row.tensor.shape) > 1] or list(rows)
+
+
+def median_snr_db(layers: Sequence[Row], scheme: str) -> float:
+    """Over the layers that lose something. NaN if none does."""
+    lossy = [snr for row in layers if math.isfinite(snr := row.snr_db(scheme))]
+    return statistics.median(lossy) if lossy else math.nan
+
+
+def worst_layers(layers: Sequence[Row]) -> list[tuple[Row, str]]:
+    """Those that fall furthest below a scheme's median SNR, worst first, each with that scheme.
+
+    By SNR alone, the coarsest scheme would choose them all. A layer that loses nothing is left out.
+    """
+    medians = {scheme: median_snr_db(layers, scheme) for scheme in layers[0].outcomes}
+    gaps = [
+        (snr - median, index, scheme)
+        for index, row in enumerate(layers)
+        for scheme, median in medians.items()
+        if math.isfinite(snr := row.snr_db(scheme))
+    ]
+    worst: dict[int, str] = {}
+    for _, index, scheme in sorted(gaps):
+        worst.setdefault(index, scheme)
+    return [(layers[index], scheme) for index, scheme in worst.items()][:MOST_WORST]
+
+
+def why_unmeasured(tensor: Tensor) -> str:
+    return f"it is not a float tensor ({tensor.dtype})"
 
 
 def sample_tensors() -> list[Tensor]:

@@ -10,7 +10,9 @@ from nbquant._base import checks
 from nbquant._base.typing import ScaleFormatName
 from nbquant.checkpoint._tensor import Tensor
 
-GroupSize: TypeAlias = int | Literal["channel"] | None
+GroupSize: TypeAlias = int | Literal["channel", "128x128"] | None
+
+TILE, TILES = 128, "128x128"
 
 PRESETS: dict[str, nq.Scheme] = {
     name.lower(): value for name in nq.__all__ if isinstance(value := getattr(nq, name), nq.Scheme)
@@ -32,9 +34,10 @@ class Options:
         checks.flag("clip_search", self.clip_search)
         size = self.group_size
         is_count = isinstance(size, numbers.Integral) and not isinstance(size, bool) and size > 0
-        if not (is_count or size in (None, "channel")):
+        if not (is_count or size in (None, "channel", TILES)):
             raise ValueError(
-                f"the group size must be a positive integer or 'channel', not {size!r}"
+                f"the group size must be a positive integer or 'channel', or {TILES!r} for tiles, "
+                f"not {size!r}"
             )
 
 
@@ -52,7 +55,9 @@ def named_scheme(name: str, options: Options, tensors: Sequence[Tensor]) -> nq.S
     affine = isinstance(format, nq.Int) and (options.asymmetric or not format.signed)
     scheme = nq.Scheme(format, "affine" if affine else "symmetric", clip_search=options.clip_search)
     size = options.group_size or ("channel" if format.bits >= 8 else fitting_group_size(tensors))
-    return scheme.replace(axis=0) if size == "channel" else scheme.replace(block=size)
+    if isinstance(size, str):
+        return scheme.replace(block=(TILE, TILE)) if size == TILES else scheme.replace(axis=0)
+    return scheme.replace(block=size)
 
 
 def with_scales_as(dtype: str, scheme: nq.Scheme) -> nq.Scheme:

@@ -8,17 +8,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 
 from nbquant.checkpoint._files import (
+    CONFIG_LIMITS,
     INDEX_LIMITS,
     PICKLE_SUFFIXES,
     pickle_error,
     read_json,
     read_tensors,
 )
+from nbquant.checkpoint._hub import Repository
 from nbquant.checkpoint._tensor import Tensor
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_INDEX_SUFFIX = ".safetensors.index.json"
 
 #: What a model needs besides its weights: configs, templates, code, tokenizers and licences.
 #: The patterns match in any letter case, here and on the Hub.
@@ -30,6 +33,7 @@ _SIDE_FILES = tuple(
         *("*.codes", "*.bpe", "*.vocab"),
         *("licen?e*", "*licen?e", "*licen?es", "notice*", "*notice", "*notices", "copying*"),
         *("copyright*", "use_policy*"),
+        "spk_dict.pt",  # Qwen2.5-Omni does not load without its voices.
     )
 )
 #: The numbered modules of sentence-transformers, and named chat templates.
@@ -48,15 +52,22 @@ class Model:
 
 
 def open_source(
-    source: str | os.PathLike[str], is_ignored: Callable[[str], bool] = lambda name: False
+    source: str | os.PathLike[str],
+    is_ignored: Callable[[str], bool] = lambda name: False,
+    revision: str | None = None,
+    check_config: Callable[[Path], object] = lambda path: None,
 ) -> Model:
-    """Reads and checks every header, but no weights. An ignored entry of an `.npz` stays shut."""
-    path = _locate(source)
+    """Reads and checks every header, but no weights. An ignored entry of an `.npz` stays shut.
+
+    `check_config` can refuse a model on the Hub before its weights are downloaded.
+    """
+    path = _locate(source, revision, check_config)
     folder = path if path.is_dir() else path.parent if path.name in (WEIGHTS, INDEX) else None
     if path == folder:
         path = _entry_point(path)
-    listed = _read_index(path) if path.name == INDEX else {}
-    files = list(dict.fromkeys(listed.values())) if path.name == INDEX else [path]
+    is_index = path.name.endswith(_INDEX_SUFFIX)
+    listed = _read_index(path, folder or path.parent) if is_index else {}
+    files = list(dict.fromkeys(listed.values())) if is_index else [path]
     tensors: list[Tensor] = []
     homes: dict[str, Path] = {}
     for file in files:
@@ -87,54 +98,87 @@ def _natural_order(tensor: Tensor) -> str:
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), tensor.name)
 
 
-def _locate(source: str | os.PathLike[str]) -> Path:
+def _locate(
+    source: str | os.PathLike[str], revision: str | None, check_config: Callable[[Path], object]
+) -> Path:
     path = Path(os.path.expanduser(source))
     if source != "" and path.exists():
+        if revision is not None:
+            raise ValueError(f"only a model on the Hub has revisions, and {source} is a local path")
         return path
     # A mistyped path must not turn into a request to a server.
     is_path = path.parent.is_dir() or path.suffix in (".safetensors", ".npy", ".npz", ".json")
     if isinstance(source, str) and _HUB_NAME.fullmatch(source) and not is_path:
-        return _download(source)
+        return _download(Repository(source, revision, CONFIG), check_config)
     raise FileNotFoundError(f"there is no file or folder named '{source}'")
 
 
-def _download(name: str) -> Path:
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise ImportError(
-            f"{name} is not a file or folder, and downloading it needs the hub extra: "
-            "pip install 'nbquant[hub]'"
-        ) from None
-    wanted = ["model*.safetensors", f"{_SIDE_FOLDERS[0]}/*.safetensors", *_SIDE_FILES]
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-    except Exception as error:  # Its HTTP client's errors have no common base with its own.
-        why = " ".join(str(error).split())
-        raise OSError(f"{name} is not a file or folder, and its download failed: {why}") from error
+def _download(repository: Repository, check_config: Callable[[Path], object]) -> Path:
+    """Each file says which others are needed, so no variant of the weights comes along."""
+    folder = repository.fetch([CONFIG])
+    check_config(folder / CONFIG)
+    for name in _entry_names(folder):
+        if (repository.fetch([name]) / name).exists():
+            if name.endswith(_INDEX_SUFFIX):
+                repository.fetch(set(_weight_map(folder / name).values()))
+            break
+    else:
+        raise FileNotFoundError(
+            f"{repository.name} has no {' or '.join(_entry_names(folder))}. "
+            "A pickle checkpoint can run code, and is never opened"
+        )
+    repository.fetch_if_online(_SIDE_FILES, ["*/*", ".*", "*.index.json"])
+    repository.fetch_if_online([f"{name}/*" for name in _SIDE_FOLDERS], ["*/*/*", "*/.*"])
+    return folder
+
+
+def _entry_names(folder: Path) -> list[str]:
+    """The files that transformers would start from, best first."""
+    config = folder / CONFIG
+    name = read_json(config, CONFIG_LIMITS).get("transformers_weights") if config.exists() else None
+    if name is None:
+        return [WEIGHTS, INDEX]
+    if not (isinstance(name, str) and name.endswith((".safetensors", _INDEX_SUFFIX))):
+        raise ValueError(
+            f"the transformers_weights of {config} must name a safetensors file or index"
+        )
+    _check_shard_name(config, name)
+    return [name]
 
 
 def _entry_point(folder: Path) -> Path:
-    """The file that transformers would start from."""
-    for name in (WEIGHTS, INDEX):
+    names = _entry_names(folder)
+    for name in names:
         if os.path.lexists(folder / name):
             return folder / name
+    if len(names) == 1:
+        raise FileNotFoundError(f"{folder / names[0]} is missing, though {CONFIG} names it")
     for path in sorted(folder.iterdir()):
         if path.suffix in PICKLE_SUFFIXES and not any(folder.glob("*.safetensors")):
             raise pickle_error(path)
     raise FileNotFoundError(f"{folder} has neither {WEIGHTS} nor {INDEX}")
 
 
-def _read_index(index: Path) -> dict[str, Path]:
+def _read_index(index: Path, folder: Path) -> dict[str, Path]:
     """The shard of each tensor."""
-    weight_map = read_json(index, INDEX_LIMITS).get("weight_map")
-    if not (isinstance(weight_map, dict) and all(isinstance(v, str) for v in weight_map.values())):
-        raise ValueError(f"{index} needs a weight_map from tensor names to file names")
-    paths = {shard: _shard_path(index, shard) for shard in dict.fromkeys(weight_map.values())}
+    weight_map = _weight_map(index)
+    paths = {shard: folder / shard for shard in dict.fromkeys(weight_map.values())}
+    for path in paths.values():
+        if not path.exists():
+            raise FileNotFoundError(f"the shard {path} is missing")
     return {name: paths[shard] for name, shard in weight_map.items()}
 
 
-def _shard_path(index: Path, shard: str) -> Path:
+def _weight_map(index: Path) -> dict[str, str]:
+    weight_map = read_json(index, INDEX_LIMITS).get("weight_map")
+    if not (isinstance(weight_map, dict) and all(isinstance(v, str) for v in weight_map.values())):
+        raise ValueError(f"{index} needs a weight_map from tensor names to file names")
+    for shard in dict.fromkeys(weight_map.values()):
+        _check_shard_name(index, shard)
+    return weight_map
+
+
+def _check_shard_name(index: Path, shard: str) -> None:
     if len(shard) > _LONGEST_SHARD_NAME:
         raise ValueError(
             f"{index} names a shard beyond the limit of {_LONGEST_SHARD_NAME:,} characters"
@@ -143,7 +187,3 @@ def _shard_path(index: Path, shard: str) -> Path:
     # Windows' rules cover both kinds of slash.
     if PureWindowsPath(shard).anchor or ".." in PureWindowsPath(shard).parts:
         raise ValueError(f"{index} names the shard {shard!r}, which is outside its folder")
-    path = index.parent / shard
-    if not path.exists():
-        raise FileNotFoundError(f"the shard {path} is missing")
-    return path

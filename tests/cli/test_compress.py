@@ -199,8 +199,17 @@ def test_the_summary(cli, tmp_path, out):
     assert lines[0] == f"Compressed 14 layers (int4, groups of 64) into {out}"
     assert lines[1].startswith(f"{before / 1e3:.1f} kB -> {after / 1e3:.1f} kB")
     assert lines[4].split()[0] == Q_PROJ
-    assert lines[lines.index("  embedding") + 1].strip() == "model.embed_tokens.weight"
-    assert lines[lines.index("  norm") + 1].strip() == "model.layers.*.input_layernorm.weight (2)"
+    values = sum(x.size for x in tensors.values())
+    assert f", {8 * after / values:.2f} bits per weight" in lines[1]
+    assert [" ".join(line.split()) for line in lines[10:]] == [
+        "Compressed: tensors size share bits/weight",
+        "int4, groups of 64 14 50.3 kB 87.7% 4.27",
+        "Left as they are:",
+        "embedding 1 6.4 kB 11.2% 16.00 model.embed_tokens.weight",
+        "norm 5 0.6 kB 1.1% 16.00 model.layers.*.input_layernorm.weight, ...",
+        "",
+        "Loads in transformers and vLLM.",
+    ]
 
 
 def test_progress_counts_every_value(model, out):

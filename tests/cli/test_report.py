@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import zipfile
@@ -9,7 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import nbquant as nq
-from tests.cli.models import LAYERS, llama_tensors, snr_db, weights
+from tests.cli.models import LAYERS, llama_tensors, snr_db, weights, write_model
 
 X = weights((16, 256), "float32")
 
@@ -184,6 +186,47 @@ def test_the_table_shows_the_figures(cli, matrix):
     assert cli.stderr == ""
 
 
+def test_a_model_gets_its_totals_and_its_worst_layers(cli, tmp_path):
+    tensors = llama_tensors("float32")
+    tensors["model.norm.weight"][0] = 3
+    source = write_model(tmp_path / "model", tensors)
+    snr = {name: snr_db(x, symmetric(x, 4, 64)) for name, x in tensors.items() if x.ndim == 2}
+    _, totals, worst, hint = cli("report", source, "-s", "int4").split("\n\n")
+    values = sum(x.size for x in tensors.values())
+    assert totals.startswith(f"Total of 20 float tensors, {values:,} values\n  int4 ")
+    title, *lines, median = worst.splitlines()
+    assert median.split()[-1] == f"{np.median([*snr.values()]):.1f}"
+    assert "worst 10 of 15 layers" in title
+    expected = [[name, f"{snr[name]:.1f}"] for name in sorted(snr, key=snr.get)[:10]]
+    assert [line.split() for line in lines] == expected
+    assert "--full" in hint
+    _, full_totals, *sections = cli("report", source, "-s", "int4", "--full").split("\n\n")
+    assert full_totals.split()[:-1] == totals.split()[:-1]
+    assert [section.split()[0] for section in sections] == sorted(tensors)
+
+
+def test_a_layer_that_only_the_finer_scheme_spoils_is_among_the_worst(cli, tmp_path):
+    """One loud group coarsens a whole channel of int8, and no other group of nf4."""
+    arrays = {f"w{seed}": weights(X.shape, "float32", seed) for seed in range(20)}
+    arrays["loud"] = np.random.default_rng(0).normal(size=(16, 1 << 14)).astype("f4")
+    arrays["loud"][:, :64] = 60
+    np.savez(tmp_path / "w.npz", **arrays)
+    worst = cli("report", tmp_path / "w.npz", "-s", "nf4,int8").split("\n\n")[2].splitlines()
+    (name, nf4, int8, scheme), (_, next_nf4, next_int8, _) = (line.split() for line in worst[1:3])
+    assert (name, scheme) == ("loud", "int8")
+    assert float(nf4) > float(next_nf4)
+    assert float(int8) < float(next_int8)
+
+
+def test_the_short_table_counts_what_was_skipped(cli, tmp_path):
+    odd = {"odd\x1b": X[:, :50], "other": X[:, :40], "steps": np.arange(3)}
+    np.savez(tmp_path / "w.npz", **{f"w{i}": X for i in range(5)}, **odd)
+    text = cli("report", tmp_path / "w.npz", "-s", "int8,q8_0")
+    assert "\nSkipped by q8_0: 2 tensors, such as odd\\x1b: " in text
+    assert "\nSkipped by every scheme: 1 tensor, namely steps: it is not a float" in text
+    assert re.search(r"^  odd\\x1b +[0-9.]+ +- +int8$", text, re.MULTILINE)
+
+
 def test_the_built_in_data_is_seeded(cli):
     first, second = ([r["snr_db"] for r in report(cli, "-s", "int8")["tensors"]] for _ in range(2))
     assert first == second
@@ -203,29 +246,16 @@ def test_bad_options(cli, matrix, options, message):
     assert message in cli.fails("report", matrix, *options)
 
 
-def test_the_plot_draws_the_reported_figures(cli, model, tmp_path, monkeypatch):
-    figure_class, figures = pytest.importorskip("matplotlib.figure").Figure, []
-    save = figure_class.savefig
-    monkeypatch.setattr(
-        figure_class, "savefig", lambda f, *a, **k: (figures.append(f), save(f, *a))
-    )
-    result = report(cli, model, "-s", "int4,int8", "--plot", tmp_path / "plot.png")
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    by_size, by_layer = figures[0].axes
-    for total, point, line in zip(result["totals"], by_size.lines, by_layer.lines, strict=True):
-        expected = [total["bits_per_value"], 10 ** (-total["snr_db"] / 20)]
-        assert point.get_label() == total["scheme"]
-        assert point.get_xydata().tolist() == [pytest.approx(expected)]
-        assert len(line.get_ydata()) == len(LAYERS) + 1
-    assert ".svg" in cli.fails("report", model, "--plot", tmp_path / "plot.txt")
-    assert "does not exist" in cli.fails("report", model, "--plot", tmp_path / "no" / "plot.png")
-
-
-def test_the_plot_names_its_extra(cli, matrix, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, "nbquant._cli.plot", raising=False)
-    monkeypatch.delattr("nbquant._cli.plot", raising=False)
-    assert "nbquant[plot]" in cli.fails("report", matrix, "--plot", "plot.png")
+def test_the_examples_in_the_help_run(cli, capsys, model, monkeypatch):
+    pytest.importorskip("matplotlib")
+    with pytest.raises(SystemExit, match="0"):
+        cli("report", "--help")
+    examples = re.findall(r"^ +nbquant (report .*)", capsys.readouterr().out, re.MULTILINE)
+    assert len(examples) > 2
+    monkeypatch.chdir(model)
+    for command, _, *options in map(shlex.split, examples):
+        assert "int4" in cli(command, model, *options)
+        assert cli.stderr == ""
 
 
 def test_the_module_draws_a_bar_on_a_terminal_and_keeps_its_output_clean(matrix, child_environment):

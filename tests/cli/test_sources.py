@@ -2,8 +2,6 @@
 
 import json
 import pickle
-import sys
-import types
 from pathlib import Path
 
 import numpy as np
@@ -112,44 +110,6 @@ def test_sources_that_are_no_model(refusal, model, tmp_path):
     assert "neither model.safetensors nor" in refusal(tmp_path)
     assert "not a .safetensors" in refusal(model / "config.json")
     assert "no file or folder" in refusal(tmp_path / "absent")
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    """Stands in for huggingface_hub. Serves `models`, and records what is asked for."""
-    hub = types.SimpleNamespace(models={}, requests=[])
-
-    def snapshot_download(name, allow_patterns):
-        hub.requests.append(name)
-        if name not in hub.models:
-            raise RuntimeError("404 Client Error.\n\nRepository Not Found")
-        return str(hub.models[name])
-
-    hub.snapshot_download = snapshot_download
-    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
-    return hub
-
-
-def test_a_hub_model_whose_files_are_links(cli, hub, sharded, tmp_path, out):
-    links = hub.models["owner/tiny-1.5B"] = tmp_path / "snapshot"
-    links.mkdir()
-    for path in sharded.iterdir():
-        (links / path.name).symlink_to(path)
-    cli("compress", "owner/tiny-1.5B", out)
-    cli("compress", sharded, tmp_path / "local")
-    assert snapshot(out) == snapshot(tmp_path / "local")
-    assert not any(path.is_symlink() for path in out.iterdir())
-    assert "overlaps" in cli.fails("compress", "owner/tiny-1.5B", sharded, "--force")
-
-
-def test_hub_failures(refusal, hub, model, monkeypatch):
-    monkeypatch.chdir(model.parent)
-    assert "Repository Not Found" in refusal("owner/absent")
-    for mistyped_path in ("model/absent", "absent", "absent/x.safetensors", "./owner/absent", ""):
-        assert "no file or folder" in refusal(mistyped_path)
-    assert hub.requests == ["owner/absent"]
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "nbquant[hub]" in refusal("owner/absent")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

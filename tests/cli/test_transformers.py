@@ -1,16 +1,16 @@
 """transformers loads each checkpoint, and finds exactly the weights that nbquant means."""
 
+import json
+
 import numpy as np
 import pytest
 
 import nbquant as nq
 from nbquant.checkpoint import compress
-from nbquant.checkpoint._modules import MODELS_THAT_LOAD_PACKED
 from tests.cli.models import (
     LAYERS,
     LLAMA,
     llama_tensors,
-    read_quantization,
     read_weights,
     weights,
     write_model,
@@ -150,7 +150,7 @@ def test_a_mixture_of_experts(tmp_path, out):
     x = values(before.experts.down_proj).astype("bfloat16")
     expected = nq.fake_quantize_dynamic(x, summary.scheme)
     np.testing.assert_array_equal(values(after.experts.down_proj), expected)
-    with pytest.warns(UserWarning, match="cannot read a mixture of experts"):
+    with pytest.warns(UserWarning, match="cannot read these experts"):
         compress(tmp_path / "model", tmp_path / "nvfp4", "nvfp4")
 
 
@@ -171,16 +171,6 @@ def test_a_model_whose_loader_drops_a_prefix_and_ties_another_head(tmp_path, out
         np.testing.assert_array_equal(y, nq.fake_quantize_dynamic(x, summary.scheme))
 
 
-@pytest.mark.parametrize("model_type", MODELS_THAT_LOAD_PACKED)
-def test_models_that_stay_packed_until_their_first_call(tmp_path, out, model_type):
-    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
-    tiny(model_type, tmp_path / "model", num_key_value_heads=2, **experts)
-    compress(tmp_path / "model", out)
-    model = transformers.AutoModelForCausalLM.from_pretrained(out)
-    assert any(name.endswith("weight_packed") for name in model.state_dict())
-    assert model(TOKENS)[0].isfinite().all()
-
-
 @pytest.mark.parametrize(
     ("model_type", "kind", "options"),
     [
@@ -190,7 +180,7 @@ def test_models_that_stay_packed_until_their_first_call(tmp_path, out, model_typ
         ("siglip_vision_model", "", {"image_size": 32}),
     ],
 )
-def test_other_models_are_expanded_as_they_load(tmp_path, out, model_type, kind, options):
+def test_models_that_read_their_weights_as_they_load(tmp_path, out, model_type, kind, options):
     loader = getattr(transformers, f"AutoModel{kind}")
     original = tiny(model_type, tmp_path / "model", loader, **options).state_dict()
     summary = compress(tmp_path / "model", out)
@@ -203,9 +193,23 @@ def test_other_models_are_expanded_as_they_load(tmp_path, out, model_type, kind,
 
 
 @pytest.mark.parametrize(("name", "options", "scheme"), CASES, ids=repr)
-def test_each_scheme_expanded_while_loading(tmp_path, out, monkeypatch, name, options, scheme):
-    monkeypatch.setattr("nbquant.checkpoint._compress.MODELS_THAT_LOAD_PACKED", ())
+def test_each_scheme_in_compressed_modules(tmp_path, out, name, options, scheme):
+    """A user can still choose these, which hold the codes until the first call."""
     compress(write_model(tmp_path / "model", llama_tensors()), out, name, **options)
-    is_packed = any(key.endswith("weight_packed") for key in read_weights(out))
-    assert read_quantization(out).get("dequantize", False) == is_packed
+    config = json.loads((out / "config.json").read_bytes())
+    assert config["quantization_config"].pop("dequantize")
+    (out / "config.json").write_text(json.dumps(config))
     assert_loads_as(scheme, llama_tensors(), out)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_scales_beside_a_preset_are_bfloat16_as_the_model_then_is(tmp_path, out, dtype):
+    tensors = llama_tensors(dtype)
+    source = write_model(tmp_path / "model", tensors, dtype=dtype)
+    with pytest.warns(UserWarning, match="only to bfloat16"):
+        summary = compress(source, out, layer="down_proj=mxfp4")
+    loaded = load(out).state_dict()
+    for module, scheme in summary.schemes.items():
+        name = f"{module}.weight"
+        expected = nq.dequantize(*nq.quantize_dynamic(tensors[name], scheme), "bfloat16")
+        np.testing.assert_array_equal(values(loaded[name]), expected, err_msg=name)

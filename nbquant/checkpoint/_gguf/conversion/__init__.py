@@ -1,0 +1,1 @@
+"""Shows a model of transformers as the float GGUF model that llama.cpp expects."""

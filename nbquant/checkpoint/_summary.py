@@ -1,0 +1,46 @@
+"""The result of `compress`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import nbquant as nq
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `compress` did.
+
+    - `scheme`: the main scheme. `schemes` has that of each compressed module. For a GGUF file,
+      they are the names of the mix and of each module's type.
+    - `bytes_before`, `bytes_after`: the sizes of the weight files.
+    - `seconds`: the time taken, without any download.
+    - `snr_db`: the signal-to-noise ratio of each compressed module, in decibels.
+    - `kept`: the name of each tensor that was left as it is, and why, the largest first.
+    - `parts`: where the bytes went. For each storage, and each reason in `kept`, the number of
+      tensors, of their values and of the bytes that they now take.
+    - `loads_in`: the runtimes that are known to load the checkpoint.
+    - `unchecked_in`: those that may, but with which its architecture was never tried.
+    - `caveats`: for a runtime, why it does not load it, or what to mind when it does.
+
+    >>> summary = nq.checkpoint.compress("model", "model-int8", "int8")
+    >>> summary.bytes_after < summary.bytes_before
+    True
+    """
+
+    # With `str` for `Any`, type checkers would refuse `summary.scheme.format` for a folder too.
+    scheme: nq.Scheme | Any
+    bytes_before: int
+    bytes_after: int
+    seconds: float
+    snr_db: dict[str, float]
+    kept: dict[str, str]
+    schemes: dict[str, nq.Scheme | Any] = field(default_factory=dict)
+    parts: dict[str, tuple[int, int, int]] = field(default_factory=dict)
+    loads_in: tuple[str, ...] = ()
+    unchecked_in: tuple[str, ...] = ()
+    caveats: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def bits_per_weight(self) -> float:
+        """The size of the new weight files over all values of the model, compressed or not."""
+        return 8 * self.bytes_after / sum(values for _, values, _ in self.parts.values())
