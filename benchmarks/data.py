@@ -1,4 +1,4 @@
-"""Seeded inputs."""
+"""Seeded inputs, and the same arrays as tensors."""
 
 import functools
 from typing import Any
@@ -20,3 +20,12 @@ def as_torch(array: np.ndarray) -> Any:
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+def as_numpy(tensor: Any) -> np.ndarray:
+    """A quantized tensor gives its codes."""
+    import torch
+
+    tensor = tensor.int_repr() if tensor.is_quantized else tensor.detach()
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    return tensor.flatten().view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)

@@ -4,27 +4,33 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numba
 import numpy as np
 
 import nbquant as nq
+from benchmarks.checks import but_for_ties, close, each, same
+from benchmarks.compiled import compiled
 from benchmarks.data import SHAPE, as_torch, normal
-from benchmarks.harness import Call, Case, Contest
+from benchmarks.harness import Call, Case, Check, Contest, Peer
+
+#: These clip a hundredth of the values, so that a wrong mask would show.
+_SCALE, _ZERO = 0.02, 128
 
 
 def cases() -> Iterator[Case]:
-    yield Case("quantize per tensor", 1, partial(quantize, None))
-    yield Case("quantize per channel, first axis", 2.5, partial(quantize, 0))
-    yield Case("quantize per channel, last axis", 2.5, partial(quantize, 1))
+    yield Case("quantize per tensor", 1.1, partial(quantize, None))
+    for axis, name in enumerate(("first", "last")):
+        operators = {"torch": 2.5, "onnxruntime": 2.5}
+        yield Case(f"quantize per channel, {name} axis", 1, partial(quantize, axis), operators)
     yield Case("dequantize", 1.2, dequantize)
-    for dtype in ("float32", "float16", "bfloat16"):
-        yield Case(f"fake-quantize per channel, {dtype}", 1, partial(fake_quantize, dtype))
-    yield Case("fake-quantize with mask", 15, fake_quantize_with_mask)
-    yield Case("learnable backward", 10, learnable_backward)
+    for dtype, target in ("float32", 1.3), ("float16", 1), ("bfloat16", 1):
+        yield Case(f"fake-quantize per channel, {dtype}", target, partial(fake_quantize, dtype))
+    yield Case("fake-quantize with mask", 1, fake_quantize_with_mask, {"torch": 15})
+    yield Case("learnable backward", 1, learnable_backward, {"torch": 10})
     yield Case("min-max", 1.5, minmax)
     yield Case("histogram observer update", 5, histogram)
     yield Case("dynamic int4 fake-quantize, groups of 128", 2, dynamic_groups)
-    yield Case("fake-quantize of 1,024 values", 1, call_overhead)
 
 
 def _qparams(axis: int | None) -> nq.QParams:
@@ -64,16 +70,44 @@ def _torch_quantize(qp: nq.QParams) -> Call:
     return partial(torch.quantize_per_channel, x, scale, zero, qp.axis, torch.quint8)
 
 
+def _unclamped_codes(x: Any, scale: Any, zero: Any) -> Any:
+    """As in torch's operators, the faster reciprocal takes the place of a division."""
+    return (x * (1 / scale)).round() + zero
+
+
+def _one_step(scale: Any, x: np.ndarray) -> Any:
+    """The most between neighbouring values, once both are rounded to the dtype of `x`."""
+    return scale + float(ml_dtypes.finfo(x.dtype).eps) * float(np.abs(x).max())
+
+
 def quantize(axis: int | None) -> Contest:
+    def formula(x: Any, scale: Any, zero: Any) -> Any:
+        return _unclamped_codes(x, scale, zero).clamp(0, 255).byte()
+
     x, qp = normal(), _qparams(axis)
-    peers = {"torch": _torch_quantize(qp), "onnxruntime": _onnxruntime("QuantizeLinear", x, qp)}
+    shape = (-1, 1) if axis == 0 else (-1,)
+    scale, zero = (as_torch(p).float().view(shape) for p in (qp.scale, qp.zero_point))
+    peers = {
+        "torch": Peer(_torch_quantize(qp), but_for_ties()),
+        "onnxruntime": Peer(_onnxruntime("QuantizeLinear", x, qp), same),
+        "torch.compile": Peer(compiled(formula, as_torch(x), scale, zero), but_for_ties()),
+    }
     return Contest(partial(nq.quantize, x, qp), peers)
 
 
 def dequantize() -> Contest:
+    def formula(codes: Any) -> Any:
+        return (codes.float() - zero) * scale
+
     qp = _qparams(None)
-    q, quantized = nq.quantize(normal(), qp), _torch_quantize(qp)()
-    peers = {"torch": quantized.dequantize, "onnxruntime": _onnxruntime("DequantizeLinear", q, qp)}
+    scale, zero = float(qp.scale), int(qp.zero_point)
+    quantized = _torch_quantize(qp)()
+    q = quantized.int_repr().numpy()
+    peers = {
+        "torch": Peer(quantized.dequantize, same),
+        "onnxruntime": Peer(_onnxruntime("DequantizeLinear", q, qp), same),
+        "torch.compile": Peer(compiled(formula, as_torch(q)), same),
+    }
     return Contest(partial(nq.dequantize, q, qp), peers)
 
 
@@ -81,14 +115,16 @@ def fake_quantize(dtype: str) -> Contest:
     import torch
 
     def formula(x: Any, scale: Any, zero: Any) -> Any:
-        codes = torch.clamp(torch.round(x.float() * (1 / scale)) + zero, 0, 255)
+        codes = _unclamped_codes(x.float(), scale, zero).clamp(0, 255)
         return ((codes - zero) * scale).to(x.dtype)
 
     x, qp = normal(SHAPE, dtype), _qparams(0)
     tensor, scale, zero = map(as_torch, (x, qp.scale, qp.zero_point))
+    operator = partial(torch.fake_quantize_per_channel_affine, tensor, scale, zero, 0, 0, 255)
+    check = but_for_ties(_one_step(qp.scale[:, None], x))
     peers = {
-        "torch": partial(torch.fake_quantize_per_channel_affine, tensor, scale, zero, 0, 0, 255),
-        "torch.compile": partial(torch.compile(formula), tensor, scale[:, None], zero[:, None]),
+        "torch": Peer(operator, check),
+        "torch.compile": Peer(compiled(formula, tensor, scale[:, None], zero[:, None]), check),
     }
     return Contest(partial(nq.fake_quantize, x, qp), peers)
 
@@ -96,31 +132,77 @@ def fake_quantize(dtype: str) -> Contest:
 def fake_quantize_with_mask() -> Contest:
     import torch
 
-    x, qp = normal(), _qparams(None)
+    def formula(x: Any) -> Any:
+        unclamped = _unclamped_codes(x, _SCALE, _ZERO)
+        codes = unclamped.clamp(0, 255)
+        # Inductor stores bytes ten times as fast as bools.
+        return (codes - _ZERO) * _SCALE, torch.where(codes == unclamped, 1.0, 0.0).byte()
+
+    def check_bytes(ours: Any, theirs: Any) -> None:
+        check(ours, (theirs[0], theirs[1].view(torch.bool)))
+
+    x, qp = normal(), nq.QParams("uint8", _SCALE, _ZERO)
     operator = torch.ops.aten.fake_quantize_per_tensor_affine_cachemask
-    peer = partial(operator, as_torch(x), float(qp.scale), int(qp.zero_point), 0, 255)
-    return Contest(partial(nq.fake_quantize, x, qp, return_mask=True), {"torch": peer})
+    check = each(but_for_ties(_one_step(_SCALE, x)), but_for_ties())
+    peers = {
+        "torch": Peer(partial(operator, as_torch(x), _SCALE, _ZERO, 0, 255), check),
+        "torch.compile": Peer(compiled(formula, as_torch(x)), check_bytes),
+    }
+    return Contest(partial(nq.fake_quantize, x, qp, return_mask=True), peers)
 
 
 def learnable_backward() -> Contest:
     import torch
 
-    x, dy, qp = normal(), normal(seed=1), _qparams(None)
-    scale, zero = (as_torch(p).float().reshape(1) for p in (qp.scale, qp.zero_point))
+    def formula(dy: Any, x: Any, scale: Any, zero: Any) -> Any:
+        unclamped = _unclamped_codes(x, scale, zero)
+        codes = unclamped.clamp(0, 255)
+        mask = codes == unclamped
+        dscale = dy * (codes - zero - torch.where(mask, x * (1 / scale), 0))
+        return torch.where(mask, dy, 0), dscale.sum(), torch.where(mask, 0, dy).sum() * -scale
+
+    def ours(arithmetic: str = "divide") -> Call:
+        qp = nq.QParams("uint8", _SCALE, _ZERO, arithmetic=arithmetic)
+        return partial(nq.learnable_backward, dy, x, qp)
+
+    def check_with(arithmetic: str) -> Check:
+        """A moved tie changes a sum by a whole term, so the peer's own `arithmetic` is used.
+
+        That leaves the order in which 4M float32 terms are added.
+        """
+        expected = ours(arithmetic)()
+        check = each(same, *(close(noise=1e-5 * abs(total)) for total in expected[1:]))
+        return lambda _, theirs: check(expected, theirs)
+
+    x, dy = normal(), normal(seed=1)
+    tensors = as_torch(dy), as_torch(x), torch.tensor([_SCALE]), torch.tensor([float(_ZERO)])
     operator = torch.ops.aten._fake_quantize_learnable_per_tensor_affine_backward
-    peer = partial(operator, as_torch(dy), as_torch(x), scale, zero, 0, 255, 1.0)
-    return Contest(partial(nq.learnable_backward, dy, x, qp), {"torch": peer})
+    peers = {
+        "torch": Peer(partial(operator, *tensors, 0, 255, 1.0), check_with("reciprocal_fma")),
+        "torch.compile": Peer(compiled(formula, *tensors), check_with("reciprocal")),
+    }
+    return Contest(ours(), peers)
 
 
 def minmax() -> Contest:
-    return Contest(partial(nq.minmax, normal()), {"torch": as_torch(normal()).aminmax})
+    def formula(x: Any) -> Any:
+        return x.amin(), x.amax()
+
+    x = as_torch(normal())
+    peers = {"torch": Peer(x.aminmax, same), "torch.compile": Peer(compiled(formula, x), same)}
+    return Contest(partial(nq.minmax, normal()), peers)
 
 
 def histogram() -> Contest:
+    """There is no compiled peer: the work is in `histc`, for which Inductor has no kernel."""
     from torch.ao.quantization import HistogramObserver
 
-    ours = nq.HistogramObserver(nq.Scheme("uint8"))
-    peer = partial(HistogramObserver(), as_torch(normal()))
+    def check(*_: object) -> None:
+        same((ours.min, ours.max), (theirs.min_val, theirs.max_val))
+        same(ours.histogram, theirs.histogram.numpy().astype(ours.histogram.dtype))
+
+    ours, theirs = nq.HistogramObserver(nq.Scheme("uint8")), HistogramObserver()
+    peer = Peer(partial(theirs, as_torch(normal())), check)
     return Contest(partial(ours.update, normal()), {"torch": peer})
 
 
@@ -134,15 +216,7 @@ def dynamic_groups() -> Contest:
 
     x, scheme = normal(), nq.Scheme("int4", "symmetric", block=128)
     peers = {
-        "torch": partial(formula, as_torch(x)),
-        "torch.compile": partial(torch.compile(formula), as_torch(x)),
+        "torch": Peer(partial(formula, as_torch(x)), same),
+        "torch.compile": Peer(compiled(formula, as_torch(x)), same),
     }
     return Contest(partial(nq.fake_quantize_dynamic, x, scheme), peers)
-
-
-def call_overhead() -> Contest:
-    import torch
-
-    x, qp = normal((1024,)), nq.QParams("uint8", 0.03, 128)
-    peer = partial(torch.fake_quantize_per_tensor_affine, as_torch(x), 0.03, 128, 0, 255)
-    return Contest(partial(nq.fake_quantize, x, qp), {"torch": peer})

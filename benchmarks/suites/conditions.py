@@ -8,6 +8,7 @@ from functools import partial
 
 import numba
 
+from benchmarks import avx2
 from benchmarks.harness import Call, Case, Contest
 
 _WORKER = """
@@ -19,13 +20,12 @@ for request in sys.stdin:
         nbquant.fake_quantize_dynamic(x, scheme)
     print(flush=True)
 """
-_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"}
 
 
 def cases() -> Iterator[Case]:
     threads = numba.config.NUMBA_NUM_THREADS
     yield Case("one thread", 0.5, partial(contest, 1, {"NUMBA_NUM_THREADS": "1"}, threads))
-    yield Case("AVX2 only", 0.5, partial(contest, 1, _AVX2, 1))
+    yield Case("AVX2 only", 0.5, partial(contest, 1, avx2.NUMBA_VARIABLES, 1))
     yield Case("two processes", 0.5, partial(contest, 2, {}, 2))
 
 

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nbquant as nq
-from benchmarks.harness import Call, Case, Contest
+from benchmarks import machine
+from benchmarks.checks import close
+from benchmarks.data import as_torch
+from benchmarks.harness import Case, Contest, Peer
 from nbquant import nn
 
-X_QPARAMS = nq.QParams(nq.uint8, 0.02, 100)
+X_QPARAMS = nq.QParams(nq.uint8, 0.04, 64)
 OUT_QPARAMS = nq.QParams(nq.uint8, 0.5, 128)
 
 
@@ -53,7 +56,7 @@ CONVOLUTIONS = (
 
 
 def cases() -> Iterator[Case]:
-    yield Case("int8 linear 768 x 1024 x 1024", 0.8, _int8_linear)
+    yield Case("int8 linear 768 x 1024 x 1024", 1 if machine.has_vnni() else 0.75, _int8_linear)
     for shape in CONVOLUTIONS:
         yield Case(f"int8 conv {shape}", 0.7, functools.partial(_int8_convolution, shape))
     for shape in CONVOLUTIONS:
@@ -66,26 +69,32 @@ def _normal(*shapes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
 
 
 def _quantized(x: np.ndarray, w: np.ndarray) -> tuple[nq.Quantized, nq.Quantized]:
+    """Activations keep to 7 bits, as torch advises: without VNNI its sums saturate on more."""
     weight = nq.quantize_dynamic(w, nq.Scheme(nq.int8, "symmetric", axis=0))
-    return nq.Quantized(nq.quantize(x, X_QPARAMS), X_QPARAMS), weight
+    return nq.Quantized(np.minimum(nq.quantize(x, X_QPARAMS), 127), X_QPARAMS), weight
 
 
 def _torch_int8(
-    engine: str, name: str, x: np.ndarray, w: np.ndarray, bias: np.ndarray, *options: Any
-) -> Call:
+    engine: str, name: str, x: nq.Quantized, w: nq.Quantized, bias: np.ndarray, *options: Any
+) -> Peer:
     """A call of the operator itself, on weights that `engine` has packed."""
     import torch
 
     torch.backends.quantized.engine = engine
-    weight = torch.from_numpy(w)
-    scales = weight.abs().flatten(1).amax(1).double() / 127.5
-    zeros = torch.zeros(len(w), dtype=torch.int64)
-    weight = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
+    scales, zeros = as_torch(w.qparams.scale).double(), torch.zeros(len(bias), dtype=torch.int64)
+    weight = torch._make_per_channel_quantized_tensor(as_torch(w.codes), scales, zeros, 0)
     prepack = getattr(torch.ops.quantized, f"{name}_prepack")
     packed = prepack(weight, torch.from_numpy(bias), *options)
-    codes = torch.quantize_per_tensor(torch.from_numpy(x), *_numbers(X_QPARAMS), torch.quint8)
+    codes = torch._make_per_tensor_quantized_tensor(as_torch(x.codes), *_numbers(X_QPARAMS))
     operator = getattr(torch.ops.quantized, name)
-    return functools.partial(operator, codes, packed, *_numbers(OUT_QPARAMS))
+    # torch keeps the bias as a float. We round it to a step of the sum, which moves an output by up
+    # to half that step, and so this share of them at most to the next code.
+    share = float(X_QPARAMS.scale * w.qparams.scale.max() / OUT_QPARAMS.scale) / 2
+    check = close(step=1, share=share)
+    return Peer(
+        functools.partial(operator, codes, packed, *_numbers(OUT_QPARAMS)),
+        lambda ours, theirs: check(ours.codes, theirs),
+    )
 
 
 def _numbers(qparams: nq.QParams) -> tuple[float, int]:
@@ -95,7 +104,9 @@ def _numbers(qparams: nq.QParams) -> tuple[float, int]:
 def _int8_linear() -> Contest:
     x, w, bias = _normal((768, 1024), (1024, 1024), (1024,))
     codes, weight = _quantized(x, w)
-    peers = {f"torch {e}": _torch_int8(e, "linear", x, w, bias) for e in ("fbgemm", "onednn")}
+    peers = {
+        f"torch {e}": _torch_int8(e, "linear", codes, weight, bias) for e in ("fbgemm", "onednn")
+    }
     return Contest(functools.partial(nn.QLinear(weight, bias), codes, OUT_QPARAMS), peers)
 
 
@@ -107,7 +118,7 @@ def _int8_convolution(shape: Convolution) -> Contest:
     options = ([shape.stride] * 2, [shape.kernel // 2] * 2, [1, 1], shape.groups)
     return Contest(
         functools.partial(nn.QConv2d(weight, bias, **shape.options), codes, OUT_QPARAMS),
-        {"torch x86": _torch_int8("x86", "conv2d", x, w, bias, *options)},
+        {"torch x86": _torch_int8("x86", "conv2d", codes, weight, bias, *options)},
     )
 
 
@@ -116,7 +127,9 @@ def _float_convolution(shape: Convolution) -> Contest:
 
     arrays = shape.arrays()
     tensors = map(torch.from_numpy, arrays)
-    return Contest(
-        functools.partial(nn.conv2d, *arrays, **shape.options),
-        {"torch": functools.partial(torch.nn.functional.conv2d, *tensors, **shape.options)},
-    )
+    peer = functools.partial(torch.nn.functional.conv2d, *tensors, **shape.options)
+    # The sums are in another order, or by Winograd's method, which rounds more. An output's
+    # standard deviation is the root of its number of products.
+    check = close(noise=1e-4 * arrays[1][0].size ** 0.5)
+    ours = functools.partial(nn.conv2d, *arrays, **shape.options)
+    return Contest(ours, {"torch": Peer(peer, check)})

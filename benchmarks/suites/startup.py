@@ -22,10 +22,11 @@ torch.compile(lambda x: (x / 0.1).round().clamp(-128, 127) * 0.1)(torch.ones(102
 
 
 def cases() -> Iterator[Case]:
-    yield Case("import", 0.77, partial(processes, "import nbquant", "import numba"))
-    yield Case("first result, warm cache", 1, partial(processes, _FIRST_RESULT, "import torch"))
-    yield Case("first result, cold cache", 1, cold)
-    yield Case("ten times the data", 0.8, ten_times)
+    case = partial(Case, rounds=3)
+    yield case("import", 0.77, partial(processes, "import nbquant", "import numba"))
+    yield case("first result, warm cache", 1, partial(processes, _FIRST_RESULT, "import torch"))
+    yield case("first result, cold cache", 1, cold)
+    yield case("ten times the data", 0.8, ten_times)
 
 
 def _python(source: str, cache_variable: str | None = None) -> None:

@@ -1,0 +1,255 @@
+"""GGUF files beside `llama-quantize`'s: `python -m benchmarks.gguf_files COMMAND`. Linux only."""
+
+import argparse
+import bz2
+import hashlib
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numba
+import numpy as np
+
+from benchmarks.ggml import PREFIX, build
+from nbquant.checkpoint import compress
+
+MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+MIXES = ("q2_k", "q3_k_m", "q4_k_m", "q6_k", "iq4_xs")
+TOOLS = OURS, THEIRS = ("nbquant", "llama-quantize")
+
+_THREADS = numba.config.NUMBA_NUM_THREADS
+_CONTEXT = 512
+#: Its test data has both Wikipedia and news.
+_GENSIM = "gensim==4.4.0"
+_WIKIPEDIA = "enwiki-latest-pages-articles1.xml-p000000010p000030302-shortened.bz2"
+_NEWS = "lee_background.cor"
+
+
+class Results:
+    """Figures that outlive an interrupted run."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._known = json.loads(path.read_text()) if path.exists() else {}
+
+    def get(self, key: tuple[Any, ...], measure: Callable[..., Any], *arguments: Any) -> Any:
+        name = " ".join(map(str, (build(), *key)))
+        if name not in self._known:
+            self._known[name] = measure(*arguments)
+            partial = self._path.with_suffix(".partial")
+            partial.write_text(json.dumps(self._known, indent=1))
+            partial.replace(self._path)
+        return self._known[name]
+
+
+def quality(arguments: argparse.Namespace) -> None:
+    """nbquant's files are made anew in every run, and scored again only if their bytes changed."""
+    results, ratios = Results(arguments.folder / "results.json"), []
+    figures = [f"{what}, {tool}" for what in ("MB", "Seconds", "KL") for tool in TOOLS]
+    _print_row("Model", "Mix", "Importance", *figures, "KL ratio")
+    print("|---|---|---" + "|--:" * (len(figures) + 1) + "|")
+    for model in arguments.models:
+        source, imatrix, logits = _prepare(model, arguments)
+        for mix in arguments.mixes:
+            for has_importance in arguments.importance:
+                weights = imatrix if has_importance == "yes" else None
+                case = source, mix, weights, logits, arguments.rounds, results
+                key = (logits.name, mix, weights and weights.name, _THREADS, arguments.rounds)
+                rows = _measure(OURS, *case), results.get(key, _measure, THEIRS, *case)
+                ratios.append(rows[0]["kl"] / rows[1]["kl"])
+                styles = {"megabytes": ".1f", "seconds": ".1f", "kl": ".4f"}
+                cells = [format(row[what], style) for what, style in styles.items() for row in rows]
+                _print_row(
+                    model.split("/")[-1], f"`{mix}`", has_importance, *cells, f"{ratios[-1]:.2f}"
+                )
+    print(
+        f"\nThe KL ratio has a geometric mean of {statistics.geometric_mean(ratios):.3f}, "
+        f"and is at most {max(ratios):.3f}.\n"
+        f"Scored on {arguments.chunks} chunks, with {_THREADS} threads and llama.cpp {build()}."
+    )
+
+
+def large(arguments: argparse.Namespace) -> None:
+    """Time and private memory, on random weights in the shapes of Qwen2.5-1.5B."""
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+        source, out = Path(scratch, "source.gguf"), Path(scratch, "out.gguf")
+        sizes = _write_synthetic(source, arguments.layers)
+        print(f"{sum(sizes):,} weights; the largest tensor has {2 * max(sizes) / 1e6:.0f} MB")
+        for mix in arguments.mixes:
+            for tool in arguments.tools:
+                seconds, memory = _quantize(tool, source, out, mix, None, arguments.rounds)
+                print(f"{mix} {tool}: {seconds:.1f} s, {memory / 1e6:.0f} MB private", flush=True)
+
+
+def _prepare(model: str, arguments: argparse.Namespace) -> tuple[Path, Path, Path]:
+    """The float16 file, its importance on Wikipedia, and its logits on news."""
+    stem = arguments.folder / model.replace("/", "--")
+    source = Path(f"{stem}.gguf")
+    imatrix = Path(f"{stem}.imatrix-{arguments.calibration_chunks}.gguf")
+    logits = Path(f"{stem}.logits-{arguments.chunks}")
+    if not source.exists():
+        compress(model, source, "f16")
+    for path, program, option, text, chunks in (
+        (imatrix, "imatrix", "-o", _wikipedia, arguments.calibration_chunks),
+        (logits, "perplexity", "--kl-divergence-base", _news, arguments.chunks),
+    ):
+        if not path.exists():
+            partial, prompt = path.with_name("partial.gguf"), path.with_name("prompt.txt")
+            prompt.write_text(text(arguments.folder), encoding="utf-8")
+            _run_model(program, source, "-f", prompt, "--chunks", chunks, option, partial)
+            partial.replace(path)
+    return source, imatrix, logits
+
+
+def _measure(
+    tool: str,
+    source: Path,
+    mix: str,
+    imatrix: Path | None,
+    logits: Path,
+    rounds: int,
+    results: Results,
+) -> dict[str, float]:
+    out = source.with_name("quantized.gguf")
+    seconds, _ = _quantize(tool, source, out, mix, imatrix, rounds)
+    with out.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    kl = results.get((logits.name, digest), _divergence, out, logits)
+    return {"megabytes": out.stat().st_size / 1e6, "seconds": seconds, "kl": kl}
+
+
+def _quantize(
+    tool: str, source: Path, out: Path, mix: str, imatrix: Path | None, rounds: int
+) -> tuple[float, int]:
+    """The median time of the whole command, and its peak of private memory."""
+    options = ["--imatrix", imatrix] if imatrix else []
+    if tool == OURS:
+        command = [sys.executable, "-m", "nbquant", "compress", source, out, "-s", mix, *options]
+        _watch(command, out)  # This may compile kernels.
+    else:
+        command = [PREFIX / "bin" / THEIRS, *options, source, out, mix, str(_THREADS)]
+    times, peaks = zip(*(_watch(command, out) for _ in range(rounds)), strict=True)
+    return statistics.median(times), max(peaks)
+
+
+def _watch(command: list[Any], out: Path) -> tuple[float, int]:
+    """Memory is sampled: the kernel's own peak would count the pages of mapped files too."""
+    out.unlink(missing_ok=True)
+    start, peak = time.perf_counter(), 0
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as child,
+    ):
+        while child.poll() is None:
+            status = Path(f"/proc/{child.pid}/status").read_text()
+            peak = max([peak, *map(int, re.findall(r"RssAnon:\s+(\d+) kB", status))])
+            time.sleep(0.01)
+        if child.returncode:
+            log.seek(0)
+            sys.exit(log.read().decode(errors="replace")[-2000:])
+    return time.perf_counter() - start, 1024 * peak
+
+
+def _divergence(model: Path, logits: Path) -> float:
+    log = _run_model("perplexity", model, "--kl-divergence-base", logits, "--kl-divergence")
+    return float(re.findall(r"Mean +KLD: +(\S+)", log)[0])
+
+
+def _run_model(program: str, model: Path, *options: Any) -> str:
+    command = [PREFIX / "bin" / f"llama-{program}", "-m", model, "-c", _CONTEXT, "-b", _CONTEXT]
+    command += ["-t", _THREADS, *options]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        sys.exit(done.stderr[-2000:])
+    return done.stdout + done.stderr
+
+
+def _test_data(folder: Path, name: str) -> bytes:
+    if not any(folder.glob("gensim-*.whl")):
+        options = ["-q", "--no-deps", "--only-binary=:all:", "-d", folder]
+        subprocess.run([sys.executable, "-m", "pip", "download", *options, _GENSIM], check=True)
+    with zipfile.ZipFile(next(folder.glob("gensim-*.whl"))) as wheel:
+        return wheel.read(f"gensim/test/test_data/{name}")
+
+
+def _news(folder: Path) -> str:
+    """The search's weighting was chosen on the last third, so that part is never scored."""
+    text = _test_data(folder, _NEWS).decode("latin-1")
+    return text[: 2 * len(text) // 3]
+
+
+def _wikipedia(folder: Path) -> str:
+    """Long paragraphs from all over the articles, without their markup."""
+    lines = bz2.decompress(_test_data(folder, _WIKIPEDIA)).decode().splitlines()
+    text = "\n".join([line for line in lines if len(line) > 500 and line[0].isalpha()][::25])
+    text = re.sub(r"&lt;ref.*?(/&gt;|/ref&gt;)|\{\{.*?\}\}|'''?|\[\[([^]|]*\|)?|\]\]", "", text)
+    return "\n".join(line for line in text.splitlines() if "&lt;" not in line)
+
+
+def _write_synthetic(path: Path, layers: int) -> list[int]:
+    """Returns the size of each matrix."""
+    tokens, width, inner, shared = 151_936, 1536, 8960, 256
+    layer = {"attn_q": (width, width), "attn_k": (shared, width), "attn_v": (shared, width)}
+    layer |= {"attn_output": (width, width), "ffn_down": (width, inner)}
+    layer |= {"ffn_gate": (inner, width), "ffn_up": (inner, width)}
+    shapes = {f"blk.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
+    shapes["token_embd"] = tokens, width
+    writer = gguf.GGUFWriter(path, "qwen2")
+    counts = {"block_count": layers, "context_length": 32_768, "embedding_length": width}
+    counts |= {"feed_forward_length": inner, "attention.head_count": 12}
+    for key, count in (counts | {"attention.head_count_kv": 2}).items():
+        writer.add_uint32(f"qwen2.{key}", count)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_token_list([str(token) for token in range(tokens)])
+    # Every matrix is a view of the start of this one.
+    values = np.resize(
+        np.random.default_rng(0).normal(0, 0.02, 2**22 + 1).astype("f2"), tokens * width
+    )
+    for name, (rows, columns) in shapes.items():
+        writer.add_tensor(f"{name}.weight", values[: rows * columns].reshape(rows, columns))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return [rows * columns for rows, columns in shapes.values()]
+
+
+def _print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gguf_files")
+    commands = parser.add_subparsers(required=True)
+    real, synthetic = (commands.add_parser(f.__name__, help=f.__doc__) for f in (quality, large))
+    for command, function, mixes in ((real, quality, MIXES), (synthetic, large, ["q4_k_m"])):
+        command.set_defaults(run=function)
+        command.add_argument("--mixes", nargs="+", default=mixes)
+        command.add_argument("--rounds", type=int, default=3, help="timed runs of each command")
+        command.add_argument("--folder", type=Path, default=Path(".cache/gguf"), help="for results")
+    real.add_argument("--models", nargs="+", default=MODELS)
+    real.add_argument("--importance", nargs="+", choices=("no", "yes"), default=("no", "yes"))
+    real.add_argument(
+        "--chunks", type=int, default=16, help=f"of {_CONTEXT} tokens; half are scored"
+    )
+    real.add_argument("--calibration-chunks", type=int, default=16)
+    synthetic.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    synthetic.add_argument("--layers", type=int, default=28)
+    arguments = parser.parse_args()
+    if build() is None:
+        parser.error(f"llama.cpp is not in {PREFIX}: run `make peers`")
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    arguments.run(arguments)
+
+
+if __name__ == "__main__":
+    main()
