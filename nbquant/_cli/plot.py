@@ -20,6 +20,7 @@ except ImportError:
     raise ImportError("--plot needs the plot extra: pip install 'nbquant[plot]'") from None
 
 from nbquant._base.printable import one_line
+from nbquant.checkpoint._families import numberless
 from nbquant.checkpoint._report import MOST_WORST, Row, coverage, layers_among, totals, worst_layers
 
 _MARKERS = "osD^v"
@@ -28,8 +29,6 @@ _LETTER_WIDTH = 0.02
 _MOST_LABELS = 40
 _LONGEST_LABEL = 80
 _LONGEST_TITLE = 120
-#: The index of a layer or an expert, as a whole part of a dotted name.
-_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 #: A name is neither mathtext nor TeX, whatever the user's matplotlibrc says.
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -89,7 +88,7 @@ def _by_kind(layers: Sequence[Row]) -> dict[str, list[Row]]:
     """Layers whose names differ only in indices, under a name with `*` for those."""
     kinds: dict[str, list[Row]] = {}
     for row in layers:
-        kinds.setdefault(_INDEX.sub("*", row.tensor.name), []).append(row)
+        kinds.setdefault(numberless(row.tensor.name, "*"), []).append(row)
     return kinds
 
 

@@ -11,7 +11,8 @@ _WORST_LAYERS = 5
 
 def describe(summary: Summary, out: str) -> str:
     before, after = summary.bytes_before, summary.bytes_after
-    storages = [part for part in summary.parts if part not in set(summary.kept.values())]
+    reasons = set(summary.kept.values())
+    storages = [part for part in summary.parts if part not in reasons]
     worst = sorted(summary.snr_db.items(), key=lambda layer: layer[1])[:_WORST_LAYERS]
     lines = [
         f"Compressed {len(summary.snr_db)} layers ({'; '.join(storages)}) into {out}",

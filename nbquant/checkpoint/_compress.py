@@ -21,7 +21,7 @@ from nbquant.checkpoint._modules import Architecture, module_of
 from nbquant.checkpoint._request import Request
 from nbquant.checkpoint._schemes import GroupSize, Options
 from nbquant.checkpoint._source import CONFIG, open_source, side_files
-from nbquant.checkpoint._summary import Summary
+from nbquant.checkpoint._summary import Parts, Summary, count_in
 from nbquant.checkpoint._tensor import Tensor
 
 SHARD_SIZE = 500_000_000
@@ -147,7 +147,7 @@ class _Converter:
 
     def __init__(self, plan: _plan.Plan) -> None:
         self.snr_db: dict[str, float] = {}
-        self.parts: dict[str, tuple[int, int, int]] = {}
+        self.parts: Parts = {}
         self._plan, self._layers = plan, plan.selection.layers
         self._magnitudes = _SharedMagnitudes(plan.selection)
 
@@ -156,9 +156,7 @@ class _Converter:
             part, arrays = str(self._layers[tensor]), self._compressed(tensor)
         else:
             part, arrays = self._plan.kept[tensor], {tensor.name: _without_nan(tensor)}
-        tensors, values, size = self.parts.get(part, (0, 0, 0))
-        size += sum(array.nbytes for array in arrays.values())
-        self.parts[part] = tensors + 1, values + tensor.size, size
+        count_in(self.parts, part, tensor, sum(array.nbytes for array in arrays.values()))
         return arrays
 
     def _compressed(self, layer: Tensor) -> dict[str, np.ndarray]:

@@ -13,6 +13,7 @@ from nbquant.checkpoint._encodings import (
     encodings_in,
     quantization_settings,
 )
+from nbquant.checkpoint._families import named_dtype
 from nbquant.checkpoint._float8 import readable_tensors
 from nbquant.checkpoint._gpt_oss import with_decoded_stacks
 from nbquant.checkpoint._source import Model
@@ -137,8 +138,7 @@ def _refuse_codes(
 
 def _float_type(config: dict[str, Any], plain: Sequence[Tensor]) -> str:
     """What the config names, or else the type of the largest tensor that is not quantized."""
-    named = config.get("dtype") or config.get("torch_dtype")
-    if named in ("float16", "bfloat16", "float32"):
-        return str(named)
+    if named := named_dtype(config):
+        return named
     floats = [tensor for tensor in plain if tensor.is_float]
     return max(floats, key=lambda tensor: tensor.size).dtype if floats else "float32"

@@ -8,6 +8,8 @@ from typing import Any, NoReturn, TypeAlias
 #: The rows and columns that share a scale. None is a whole axis.
 Tile: TypeAlias = tuple[int | None, int | None]
 
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+
 _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
     *("mxfp4-pack-quantized", "mxfp8-quantized", "nvfp4-pack-quantized"),
@@ -32,13 +34,15 @@ class Encoding:
     targets: tuple[str, ...] = field(default=(), compare=False)
 
 
+def quantization_entries(config: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The keys and values that say that a model, or its language model, is quantized."""
+    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
+    return [(key, part[key]) for part in parts for key in QUANTIZATION_KEYS if part.get(key)]
+
+
 def quantization_settings(config: dict[str, Any]) -> dict[str, Any]:
     """The part of a model's config that describes its quantization. Empty if there is none."""
-    for part in (config, config.get("text_config")):
-        for key in ("quantization_config", "compression_config", "quantization"):
-            if isinstance(part, dict) and part.get(key):
-                return _object(part[key], key)
-    return {}
+    return next((_object(settings, key) for key, settings in quantization_entries(config)), {})
 
 
 def encodings_in(settings: dict[str, Any]) -> list[Encoding]:

@@ -129,6 +129,12 @@ def architecture_of(config: Mapping[str, Any]) -> str:
     return str(names[0]) if isinstance(names, list) and names else ""
 
 
+def named_dtype(config: Mapping[str, Any]) -> str | None:
+    """The float type that a config asks to be loaded in, if any."""
+    named = config.get("dtype") or config.get("torch_dtype")
+    return named if named in ("float16", "bfloat16", "float32") else None
+
+
 def task_of(architecture: str) -> str:
     """`ForCausalLM`, for `LlamaForCausalLM`."""
     return re.sub(r"^.*?(?=For[A-Z]|(LM|Double)Head|(Encoder)?Model$)", "", architecture, count=1)
@@ -143,8 +149,8 @@ def settings(config: Mapping[str, Any], key: str) -> Iterator[Any]:
             yield from settings(value, key)
 
 
-def numberless(name: str) -> str:
-    return re.sub(r"(?<![^.])[0-9]+(?![^.])", "#", name)
+def numberless(name: str, mark: str = "#") -> str:
+    return re.sub(r"(?<![^.])[0-9]+(?![^.])", mark, name)
 
 
 def endings(name: str) -> list[str]:

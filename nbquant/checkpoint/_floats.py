@@ -5,10 +5,10 @@ from typing import Any
 
 from nbquant.checkpoint._config import MARK_OF_EXPERTS
 from nbquant.checkpoint._decoding import decoded_tensors
+from nbquant.checkpoint._encodings import QUANTIZATION_KEYS, quantization_entries
 from nbquant.checkpoint._source import Model
 from nbquant.checkpoint._tensor import Tensor
 
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _QUANTIZED_ENDINGS = (".weight_packed", ".weight_scale", ".weight_scale_inv", ".qweight")
 
 
@@ -19,8 +19,7 @@ def float_model(
 
     Some models are published in no other form, and that one loses little.
     """
-    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
-    found = [(key, part[key]) for part in parts for key in _QUANTIZATION_KEYS if part.get(key)]
+    found = quantization_entries(config)
     for key, settings in found:
         if not _is_in_fp8_tiles(settings):
             raise ValueError(f"the model is already quantized: {path} has a {key}")
@@ -29,10 +28,12 @@ def float_model(
         is_narrow_float = tensor.dtype.startswith(("F4", "F6", "F8"))
         is_coded_weight = tensor.name.endswith(".weight") and not tensor.is_float
         if is_narrow_float or is_coded_weight or tensor.name.endswith(_QUANTIZED_ENDINGS):
-            raise ValueError(
-                f"the model is already quantized: it has {tensor.name} ({tensor.dtype})"
-            )
+            raise already_quantized(tensor)
     return tensors, _without_quantization(config) if found else config
+
+
+def already_quantized(tensor: Tensor) -> ValueError:
+    return ValueError(f"the model is already quantized: it has {tensor.name} ({tensor.dtype})")
 
 
 def _is_in_fp8_tiles(settings: Any) -> bool:
@@ -57,7 +58,7 @@ def _is_group_in_fp8_tiles(group: Any) -> bool:
 
 
 def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    config = {key: value for key, value in config.items() if key not in _QUANTIZATION_KEYS}
+    config = {key: value for key, value in config.items() if key not in QUANTIZATION_KEYS}
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = _without_quantization(config["text_config"])
     return config

@@ -7,6 +7,7 @@ from typing import Any
 import nbquant as nq
 from nbquant.checkpoint import _gpt_oss
 from nbquant.checkpoint._experts import Stack, find_stacks, is_expert, is_stack, replaced
+from nbquant.checkpoint._families import named_dtype
 from nbquant.checkpoint._modules import (
     REASONS,
     Architecture,
@@ -349,6 +350,5 @@ def _substitute_for_experts(
 
 
 def _model_dtype(config: Any, tensors: Sequence[Tensor]) -> str:
-    named = config.get("dtype") or config.get("torch_dtype")
     stored = next((tensor.dtype for tensor in tensors if tensor.is_float), "float32")
-    return named if named in ("float16", "bfloat16", "float32") else stored
+    return named_dtype(config) or stored

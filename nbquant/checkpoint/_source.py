@@ -98,13 +98,17 @@ def _natural_order(tensor: Tensor) -> str:
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), tensor.name)
 
 
+def check_has_no_revision(source: str | os.PathLike[str], revision: str | None) -> None:
+    if revision is not None:
+        raise ValueError(f"only a model on the Hub has revisions, and {source} is a local path")
+
+
 def _locate(
     source: str | os.PathLike[str], revision: str | None, check_config: Callable[[Path], object]
 ) -> Path:
     path = Path(os.path.expanduser(source))
     if source != "" and path.exists():
-        if revision is not None:
-            raise ValueError(f"only a model on the Hub has revisions, and {source} is a local path")
+        check_has_no_revision(source, revision)
         return path
     # A mistyped path must not turn into a request to a server.
     is_path = path.parent.is_dir() or path.suffix in (".safetensors", ".npy", ".npz", ".json")

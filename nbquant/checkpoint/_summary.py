@@ -1,9 +1,12 @@
 """The result of `compress`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import nbquant as nq
+from nbquant.checkpoint._tensor import Tensor
+
+Parts: TypeAlias = dict[str, tuple[int, int, int]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Summary:
     snr_db: dict[str, float]
     kept: dict[str, str]
     schemes: dict[str, nq.Scheme | Any] = field(default_factory=dict)
-    parts: dict[str, tuple[int, int, int]] = field(default_factory=dict)
+    parts: Parts = field(default_factory=dict)
     loads_in: tuple[str, ...] = ()
     unchecked_in: tuple[str, ...] = ()
     caveats: dict[str, str] = field(default_factory=dict)
@@ -44,3 +47,8 @@ class Summary:
     def bits_per_weight(self) -> float:
         """The size of the new weight files over all values of the model, compressed or not."""
         return 8 * self.bytes_after / sum(values for _, values, _ in self.parts.values())
+
+
+def count_in(parts: Parts, part: str, tensor: Tensor, stored_bytes: int) -> None:
+    tensors, values, size = parts.get(part, (0, 0, 0))
+    parts[part] = tensors + 1, values + tensor.size, size + stored_bytes

@@ -120,6 +120,16 @@ def test_an_empty_folder_needs_no_force_and_stays_private(model, out):
         (["-s", "mxfp4", "--group-size", "64"], "always 32"),
         (["--ignore", "*"], "no layer that int4 can compress"),
         (["--shard-size", "0"], "shard size"),
+        (["--layer", "down_proj"], "PATTERN=SCHEME"),
+        (["--layer", "down_proj=nf4"], "scheme of 'down_proj' must be one of"),
+        (["--layer", "re:(=int8"], "not a valid regex"),
+        (["--layer", "q_proj=int8", "k_proj=fp8"], "give them the same scheme"),
+        (["--embeddings", "nf4"], "one of int2"),
+        (["--embeddings", "int8", "--ignore", "embed_tokens"], "no token embedding"),
+        (["--activations"], "--scheme int8 or --scheme fp8"),
+        (["--group-size", "128x128"], "only fp8"),
+        (["--revision", "main"], "local path"),
+        (["--revision", ""], "revision is empty"),
     ],
 )
 def test_bad_options_are_refused_before_any_work(cli, model, out, monkeypatch, options, message):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nbquant as nq
-from nbquant.checkpoint import _output, compress
+from nbquant.checkpoint import compress
 from nbquant.checkpoint._decoding import decoded_tensors
 from nbquant.checkpoint._source import open_source
 from tests.cli.models import (
@@ -277,26 +277,6 @@ def test_shared_experts_are_not_the_experts(tmp_path, out):
 def test_a_second_scheme_is_pointed_out(cli, model, out):
     assert "(int4" in cli("compress", model, out, "-s", "int8", "-s", "int4")
     assert cli.stderr == "nbquant: warning: --scheme takes one value, so the last one is used\n"
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (["--layer", "down_proj"], "PATTERN=SCHEME"),
-        (["--layer", "down_proj=nf4"], "scheme of 'down_proj' must be one of"),
-        (["--layer", "re:(=int8"], "not a valid regex"),
-        (["--layer", "q_proj=int8", "k_proj=fp8"], "give them the same scheme"),
-        (["--embeddings", "nf4"], "one of int2"),
-        (["--embeddings", "int8", "--ignore", "embed_tokens"], "no token embedding"),
-        (["--activations"], "--scheme int8 or --scheme fp8"),
-        (["--group-size", "128x128"], "only fp8"),
-        (["--revision", "main"], "local path"),
-        (["--revision", ""], "revision is empty"),
-    ],
-)
-def test_bad_options_are_refused_before_any_work(cli, model, out, monkeypatch, options, message):
-    monkeypatch.delattr(_output, "staged")
-    assert message in cli.fails("compress", model, out, *options)
 
 
 @pytest.mark.parametrize(

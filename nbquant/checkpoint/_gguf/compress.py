@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 
+from nbquant.checkpoint._floats import already_quantized
 from nbquant.checkpoint._gguf import tensor_types
 from nbquant.checkpoint._gguf.conversion.model import converted
 from nbquant.checkpoint._gguf.encoding import Encoding
@@ -17,7 +18,8 @@ from nbquant.checkpoint._gguf.reader import GgufModel, open_gguf
 from nbquant.checkpoint._gguf.weighting import Weighting
 from nbquant.checkpoint._gguf.writer import OutputFile
 from nbquant.checkpoint._gguf_request import GgufRequest, is_gguf_file
-from nbquant.checkpoint._summary import Summary
+from nbquant.checkpoint._source import check_has_no_revision
+from nbquant.checkpoint._summary import Parts, Summary, count_in
 
 
 def compress_to_gguf(
@@ -71,11 +73,10 @@ def compress_to_gguf(
 def _float_model(source: str | os.PathLike[str], revision: str | None) -> GgufModel:
     if not is_gguf_file(source):
         return converted(source, revision)
-    if revision is not None:
-        raise ValueError(f"only a model on the Hub has revisions, and {source} is a local path")
+    check_has_no_revision(source, revision)
     model = open_gguf(source)
-    for tensor in model.quantized:
-        raise ValueError(f"the model is already quantized: it has {tensor.name} ({tensor.dtype})")
+    if quantized := model.quantized:
+        raise already_quantized(quantized[0])
     if not model.metadata.text("general.architecture"):
         raise ValueError(f"{source} is not a model: it has no general.architecture")
     return model
@@ -95,11 +96,10 @@ def _module(choice: Choice) -> str:
     return choice.tensor.name.removesuffix(".weight")
 
 
-def _parts(choices: Sequence[Choice]) -> dict[str, tuple[int, int, int]]:
-    parts: dict[str, tuple[int, int, int]] = {}
+def _parts(choices: Sequence[Choice]) -> Parts:
+    parts: Parts = {}
     for choice in choices:
         part = choice.kept or choice.type + " as a fallback" * choice.is_fallback
-        tensors, values, size = parts.get(part, (0, 0, 0))
-        size += tensor_types.byte_count(choice.type, choice.tensor.shape)
-        parts[part] = tensors + 1, values + choice.tensor.size, size
+        size = tensor_types.byte_count(choice.type, choice.tensor.shape)
+        count_in(parts, part, choice.tensor, size)
     return parts
