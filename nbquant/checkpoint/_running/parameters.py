@@ -1,0 +1,89 @@
+"""Finds the tensors of a checkpoint that fill each parameter of transformers' model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from nbquant.checkpoint._experts import find_stacks
+from nbquant.checkpoint._families import Family, endings
+from nbquant.checkpoint._running.errors import CANNOT_RUN
+from nbquant.checkpoint._tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Filling:
+    """Where the values of one parameter, or of a stored buffer, come from."""
+
+    #: The modules that have it, and its name in each: several, if it is tied.
+    places: list[tuple[torch.nn.Module, str]]
+    tensor: Tensor
+    #: For a stack of experts: each one's layers, in the order of its rows.
+    layers: Sequence[Tensor]
+
+    def fill(self, device: torch.device) -> torch.Tensor:
+        values = as_torch(self.tensor.read()).to(device)
+        return self.put(values.float() if values.is_floating_point() else values)
+
+    def empty(self) -> None:
+        self.put(torch.empty(self.tensor.shape, device="meta"))
+
+    def put(self, values: torch.Tensor) -> torch.Tensor:
+        parameter = torch.nn.Parameter(values, requires_grad=False)
+        for module, name in self.places:
+            is_parameter = isinstance(getattr(module, name), torch.nn.Parameter)
+            setattr(module, name, parameter if is_parameter else values)
+        return parameter
+
+
+def fillings(model: Any, tensors: Sequence[Tensor], family: Family) -> dict[str, Filling]:
+    """By the parameter's first name. Raises `ValueError` if the tensors lack one."""
+    stacks = {stack.whole: stack.layers for stack in find_stacks(tensors, family)}
+    stored = _by_loaded_name([*tensors, *stacks], family)
+    named: dict[int, list[str]] = {}
+    state = model.state_dict(keep_vars=True)
+    for name, parameter in state.items():
+        named.setdefault(id(parameter), []).append(name)
+    found = {}
+    for names in named.values():
+        parameter = state[names[0]]
+        tensor = next(filter(None, (stored.get(n) for name in names for n in _aliases(name))), None)
+        if tensor is None and not parameter.is_meta:
+            continue  # A buffer that the model computes itself.
+        if tensor is None:
+            raise ValueError(f"{CANNOT_RUN}: none of its tensors is known to be {names[0]}")
+        if (shape := tuple(parameter.shape)) != tensor.shape:
+            raise ValueError(
+                f"{CANNOT_RUN}: {tensor.name} has the shape {tensor.shape}, and its config "
+                f"calls for {shape}"
+            )
+        places = [(model.get_submodule(m), own) for m, _, own in (n.rpartition(".") for n in names)]
+        found[names[0]] = Filling(places, tensor, stacks.get(tensor, ()))
+    return found
+
+
+def _by_loaded_name(tensors: Sequence[Tensor], family: Family) -> dict[str, Tensor]:
+    renamed = {_without_prefix(family.loaded_name(tensor.name)): tensor for tensor in tensors}
+    return renamed | {_without_prefix(tensor.name): tensor for tensor in tensors}
+
+
+def _without_prefix(name: str) -> str:
+    """Loaders add, drop and move the name of the model's trunk."""
+    return ".".join(part for part in name.split(".") if part != "model")
+
+
+def _aliases(name: str) -> Iterator[str]:
+    name = _without_prefix(name)
+    yield from endings(name)[: 2 if name.count(".") > 1 else 1]
+    yield f"language_model.{name}"
+
+
+def as_torch(array: np.ndarray) -> torch.Tensor:
+    """It shares the memory of a dense, writable array."""
+    array = np.require(array, requirements="CW")
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
