@@ -55,6 +55,7 @@ from nbquant._ops.apply import (
 )
 from nbquant._ops.bytes import LAYOUTS, decode, embedding_bag, encode, pack, unpack
 from nbquant._ops.choose import choose_qparams, fake_quantize_dynamic, minmax, quantize_dynamic
+from nbquant._ops.hadamard import hadamard
 from nbquant._ops.quantized import Packed, Quantized
 from nbquant._ops.scalars import ScalarFunctions, scalar_functions
 from nbquant._ops.scalars import rebuild_scalar_function as _rebuild_scalar_function
@@ -128,6 +129,7 @@ __all__ = [
     "float8_e5m2",
     "float8_e5m2fnuz",
     "gradient_mask",
+    "hadamard",
     "int2",
     "int4",
     "int8",

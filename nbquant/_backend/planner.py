@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from nbquant._arithmetic.hadamard import Hadamard
 from nbquant._arithmetic.step import Step, Tally
 from nbquant._backend.job import Array, Bags, Job, is_dense, memory_order
 from nbquant._base.blocks import Grid, Order, Shape, grid_of
@@ -164,6 +165,10 @@ class Planner(ABC):
         Returns None unless an index or an offset was not valid. Those are never followed.
         `y` is not empty, and if `data` is, so is every bag.
         """
+
+    @abstractmethod
+    def hadamard(self, transform: Hadamard, x: Slot, y: Slot, seed: Slot | None) -> None:
+        """Transforms consecutive blocks. The arrays are not empty, and may be the same."""
 
 
 def totals_shape(step: Step, grid: Grid) -> Shape:

@@ -217,6 +217,21 @@ class Source:
                 return array
         return self.device.empty(shape, dtype, self.order)
 
+    def strided_result(self, out: Any = None) -> Array:
+        """`result`, like the input, for work that can write any strides and byte order.
+
+        It is either the very same view as the input, or apart from it.
+        """
+        x, device = self.array, self.device
+        if out is not None:
+            y = self._destination = self._checked_out(out, x.dtype, x.shape)
+            gap = device.address(y) - device.address(x)
+            (x_first, x_last), (y_first, y_last) = _reach(x), _reach(y)
+            is_same = gap == 0 and y.strides == x.strides
+            if is_same or not x_first - y_last < gap < x_last - y_first:
+                return y
+        return device.empty(x.shape, x.dtype, memory_order(x))
+
     def deliver(self, result: Array, out: Any = None) -> Any:
         if out is None:
             return self.device.export(result)
@@ -256,8 +271,14 @@ class Source:
         gap = self.device.address(out) - self.device.address(other)
         if gap == 0 and elementwise and out.dtype.itemsize == other.dtype.itemsize:
             return False
-        first, last = 0, other.dtype.itemsize
-        for length, stride in zip(other.shape, other.strides, strict=True):
-            first += min((length - 1) * stride, 0)
-            last += max((length - 1) * stride, 0)
+        first, last = _reach(other)
         return bool(first - out.size * out.dtype.itemsize < gap < last)
+
+
+def _reach(array: Array) -> tuple[int, int]:
+    """Where its memory starts and ends, in bytes from its first element."""
+    first, last = 0, array.dtype.itemsize
+    for length, stride in zip(array.shape, array.strides, strict=True):
+        first += min((length - 1) * stride, 0)
+        last += max((length - 1) * stride, 0)
+    return first, last

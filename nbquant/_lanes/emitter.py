@@ -53,7 +53,7 @@ class Emitter:
         return called_as
 
     def math(self, name: str, *operands: Any) -> Any:
-        """`rint`, `floor`, `ceil`, `trunc`, `fabs` or `fma`."""
+        """`rint`, `floor`, `ceil`, `trunc`, `fabs`, `fma` or `fmuladd`."""
         result = operands[0].type
         return self.call(f"llvm.{name}.{mangled(result)}", result, *operands)
 

@@ -11,7 +11,7 @@ from llvmlite import ir
 I1, I32, VOID = ir.IntType(1), ir.IntType(32), ir.VoidType()
 BYTE_POINTER = ir.IntType(8).as_pointer()
 
-_MATH_OPERANDS = {"rint": 1, "floor": 1, "ceil": 1, "trunc": 1, "fabs": 1, "fma": 3}
+_MATH_OPERANDS = {"rint": 1, "floor": 1, "ceil": 1, "trunc": 1, "fabs": 1, "fma": 3, "fmuladd": 3}
 
 
 def portable_signature(name: str, subject: Any) -> Any:

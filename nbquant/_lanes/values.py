@@ -263,6 +263,8 @@ floor = _math("floor")
 ceil = _math("ceil")
 trunc = _math("trunc")
 fma = _math("fma")
+#: `a * b + c`, fused only where that is fast. The product must be exact, so the bits are the same.
+add_exact_product = _math("fmuladd")
 
 
 def _sign_bit(dtype: np.dtype) -> int:

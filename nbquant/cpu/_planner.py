@@ -14,6 +14,7 @@ from nbquant.cpu._bags import embedding_bag
 from nbquant.cpu._caches import ALIGNED_BYTES, stores_for
 from nbquant.cpu._compiler import Stage, bind
 from nbquant.cpu._encode import encode
+from nbquant.cpu._hadamard import hadamard
 from nbquant.cpu._items import run_items
 from nbquant.cpu._launch import plan_launch
 from nbquant.cpu._schedule import Schedule, flat_schedule, schedule_of
@@ -78,6 +79,7 @@ class CpuPlanner(Planner):
     transcode = transcode
     encode = encode
     embedding_bag = embedding_bag
+    hadamard = hadamard
 
     def _reducing(self, job: Job, grid: Grid, schedule: Schedule, finish: Job) -> list[Stage]:
         """Each task reduces its own blocks, and finishes them while their totals are in cache."""

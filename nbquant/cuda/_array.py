@@ -90,6 +90,12 @@ class DeviceArray:
             self.own_strides == dense or not self.size or all(n == 1 or a == b for n, a, b in axes)
         )
 
+    def __getitem__(self, index: tuple[slice, ...]) -> DeviceArray:
+        whole = self._stand_in()
+        part = whole[index]
+        address = self.address + part.ctypes.data - whole.ctypes.data
+        return DeviceArray(self.memory, address, part.shape, self.dtype, part.strides, True)
+
     def transpose(self, order: tuple[int, ...]) -> DeviceArray:
         shape, strides = (tuple(each[i] for i in order) for each in (self.shape, self.strides))
         return self._view(shape, self.dtype, strides)

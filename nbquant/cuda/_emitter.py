@@ -15,6 +15,7 @@ VECTOR_BYTES = 16
 
 _LIBDEVICE_NAMES = {
     "fma": ("fmaf_rn", "fma_rn"),
+    "fmuladd": ("fmaf_rn", "fma_rn"),
     "multiply": ("fmul_rn", "dmul_rn"),
     "divide": ("fdiv_rn", "ddiv_rn"),
 }

@@ -4,14 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbquant._arithmetic.hadamard import Hadamard
 from nbquant._arithmetic.step import Step, Tally
 from nbquant._base.blocks import Grid, grid_of
-from nbquant._base.dtypes import INT64
+from nbquant._base.dtypes import COMPUTE_DTYPE, INT64
 from nbquant._lanes.items import ItemProgram
 from nbquant._layouts.bits import RowStep
 from nbquant._layouts.encoders import OnePass
 from nbquant._layouts.layout import Layout
-from nbquant.cuda import _codec, _copy, _items, _sweep
+from nbquant.cuda import _codec, _copy, _hadamard, _items, _sweep
 from nbquant.cuda._compiler import Kernel
 from nbquant.cuda._divisor import Divisor
 from nbquant.cuda._plan import (
@@ -134,6 +135,22 @@ def embedding_bag(layout: Layout, bags: int, length: int, blocks_per_row: int) -
     pieces = _codec.pieces_of(layout, length)
     operands = (layout, bags, length, Divisor.of(blocks_per_row), Divisor.of(pieces))
     return Launch(_codec.embedding_bag, _ctas_for(bags * blocks_per_row * pieces, 1), 0, operands)
+
+
+def hadamard(
+    transform: Hadamard, size: int, dtype: np.dtype, wide: bool, most_shared_bytes: int
+) -> Launch:
+    """Takes the source, the destination, and a seed or None."""
+    kept_bytes = _hadamard.kept_bytes(transform, dtype)
+    keeps_in_y = kept_bytes > most_shared_bytes
+    if keeps_in_y and dtype != COMPUTE_DTYPE[dtype]:
+        raise ValueError(
+            f"block must be smaller for {dtype} on this GPU, not {transform.block}: that needs "
+            f"{kept_bytes:,} bytes of shared memory, and it has {most_shared_bytes:,}"
+        )
+    ctas = -(-size // _hadamard.values_per_cta(transform, dtype))
+    operands = (transform, wide, keeps_in_y, size)
+    return Launch(_hadamard.hadamard, ctas, 0 if keeps_in_y else kept_bytes, operands)
 
 
 def copy(size: int, strides: tuple[_copy.Stride, ...]) -> Launch:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nbquant._arithmetic.hadamard import Hadamard
 from nbquant._arithmetic.statistics import Merge
 from nbquant._arithmetic.step import Site, Step, Tally
 from nbquant._backend.job import Bags, Job
@@ -132,6 +133,11 @@ class CudaPlanner(Planner):
         launch = _launches.embedding_bag(layout, bags.offsets.size, length, blocks_per_row)
         index_count = self.later(lambda _, indices: indices.size, bags.indices)
         return self._first_fault(launch, data.shape[0], index_count, data, bags, y)
+
+    def hadamard(self, transform: Hadamard, x: Slot, y: Slot, seed: Slot | None) -> None:
+        wide = not any(self._misalignments.get(array.index) for array in (x, y))
+        room = min(self._gpu.shared_bytes, _MOST_HELD_BYTES)
+        self.launch(_launches.hadamard(transform, x.size, x.dtype, wide, room), x, y, seed)
 
     def launch(self, launch: Launch, *operands: Any) -> None:
         """`operands` follow the launch's own."""

@@ -95,6 +95,7 @@ CALLS = {
     "fake_quantize_dynamic": Call(nq.fake_quantize_dynamic, [X, SCHEME]),
     "MinMaxObserver": observing(nq.MinMaxObserver),
     "HistogramObserver": observing(nq.HistogramObserver),
+    "hadamard": Call(nq.hadamard, [X, 2], any_shape=False),
     "pack": Call(nq.pack, [("q", codes), 4], any_shape=False),
     "unpack": Call(nq.unpack, [("data", packed), 4, 64], any_shape=False),
     "encode": Call(nq.encode, [X, "rowwise8"], any_shape=False),

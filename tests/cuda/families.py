@@ -55,6 +55,10 @@ def _bfloat16(x):
     return x.astype("bfloat16")
 
 
+def _long_rows(dtype):
+    return lambda x: x.reshape(-1, 16384).astype(dtype)
+
+
 def _table(layout):
     return lambda x: nq.encode(x, layout)
 
@@ -84,6 +88,12 @@ FAMILIES = {
     ),
     "dynamic MXFP8": Family(_call(nq.quantize_dynamic, nq.MXFP8, source=_bfloat16), 2, 1.125),
     "dynamic NF4": Family(_call(nq.quantize_dynamic, nq.NF4), 4, 1.0625),
+    "hadamard": Family(_call(nq.hadamard, 1024, seed=1), 4, 4),
+    "hadamard of bfloat16": Family(_call(nq.hadamard, 32, source=_bfloat16), 2, 2),
+    "hadamard in passes": Family(_call(nq.hadamard, 4096, source=_long_rows("float32")), 4, 4),
+    "hadamard of float16 in passes": Family(
+        _call(nq.hadamard, 16384, seed=1, inverse=True, source=_long_rows("float16")), 2, 2
+    ),
     "pack, after its check": Family(_call(nq.pack, 4, source=lambda x: x.astype(np.int8)), 2, 0.5),
     "unpack": Family(_call(nq.unpack, 4, 1024, source=lambda x: nq.pack(x > 0, 4)), 0.5, 1),
     "encode rowwise8, in two passes": Family(_call(nq.encode, "rowwise8"), 8, 1),

@@ -127,6 +127,7 @@ REPLAYED = {
     "fake_quantize_dynamic, a fixed tensor scale": on(
         nq.fake_quantize_dynamic, nq.NVFP4.replace(tensor_scale=0.01)
     ),
+    "hadamard": on(nq.hadamard, 8, seed=5),
     "pack, whole bytes": on(nq.pack, 8, inputs=(CODES,)),
     "unpack": on(nq.unpack, 4, 144, inputs=(TABLE,)),
     "decode": on(nq.decode, "rowwise8", inputs=(TABLE,)),

@@ -85,6 +85,7 @@ CALLS = {
     "learnable_backward": lambda put: nq.learnable_backward(put(DY), put(X), QP),
     "quantize_dynamic": lambda put: nq.quantize_dynamic(put(X), SCHEME),
     "fake_quantize_dynamic": lambda put: nq.fake_quantize_dynamic(put(X), SCHEME),
+    "hadamard": lambda put: nq.hadamard(put(X), 8, seed=1),
     "pack": lambda put: nq.pack(put(CODES), 4),
     "unpack": lambda put: nq.unpack(put(CODES.view(np.uint8)), 4, 64),
     "encode": lambda put: nq.encode(put(X), "rowwise8"),

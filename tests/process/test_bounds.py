@@ -13,6 +13,7 @@ LOOPS = [
     "core/test_granularity.py::test_any_layout[check_applied]",
     "core/test_granularity.py::test_any_layout[check_sums]",
     "core/test_granularity.py::test_across_tasks_and_threads",
+    "core/test_hadamard.py::test_dtypes_and_directions_in_place",
     "core/test_histogram_observer.py::test_counts",
     "core/test_rules.py::test_storage_does_not_matter[embedding_bag]",
     "layouts/test_pack.py::test_pack_across_threads",

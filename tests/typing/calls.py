@@ -30,6 +30,7 @@ def numpy_results_claim_no_dtype(x: npt.NDArray[np.float32], qp: nq.QParams, fla
     assert_type(nq.learnable_backward(x, x, qp), Triple)
     assert_type(nq.minmax(x, block=(1, None)), Pair)
     assert_type(nq.fake_quantize_dynamic(x, nq.MXFP4), np.ndarray)
+    assert_type(nq.hadamard(x, 32, seed=1, inverse=flag), np.ndarray)
     assert_type(nq.unpack(nq.pack(x, 4), 4, 8), np.ndarray)
     assert_type(nq.decode(nq.encode(x, "Q4_0"), nq.LAYOUTS[0], dtype=np.float16), np.ndarray)
     assert_type(nq.embedding_bag(x, "rowwise8", [0, 1], range(2), "mean"), np.ndarray)
