@@ -1,7 +1,6 @@
 """GGUF files beside `llama-quantize`'s: `python -m benchmarks.gguf_files COMMAND`. Linux only."""
 
 import argparse
-import bz2
 import hashlib
 import json
 import re
@@ -10,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ import numba
 import numpy as np
 
 from benchmarks.ggml import PREFIX, build
+from benchmarks.texts import news, wikipedia
 from nbquant.checkpoint import compress
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -28,10 +27,6 @@ TOOLS = OURS, THEIRS = ("nbquant", "llama-quantize")
 
 _THREADS = numba.config.NUMBA_NUM_THREADS
 _CONTEXT = 512
-#: Its test data has both Wikipedia and news.
-_GENSIM = "gensim==4.4.0"
-_WIKIPEDIA = "enwiki-latest-pages-articles1.xml-p000000010p000030302-shortened.bz2"
-_NEWS = "lee_background.cor"
 
 
 class Results:
@@ -99,8 +94,8 @@ def _prepare(model: str, arguments: argparse.Namespace) -> tuple[Path, Path, Pat
     if not source.exists():
         compress(model, source, "f16")
     for path, program, option, text, chunks in (
-        (imatrix, "imatrix", "-o", _wikipedia, arguments.calibration_chunks),
-        (logits, "perplexity", "--kl-divergence-base", _news, arguments.chunks),
+        (imatrix, "imatrix", "-o", wikipedia, arguments.calibration_chunks),
+        (logits, "perplexity", "--kl-divergence-base", news, arguments.chunks),
     ):
         if not path.exists():
             partial, prompt = path.with_name("partial.gguf"), path.with_name("prompt.txt")
@@ -171,28 +166,6 @@ def _run_model(program: str, model: Path, *options: Any) -> str:
     if done.returncode:
         sys.exit(done.stderr[-2000:])
     return done.stdout + done.stderr
-
-
-def _test_data(folder: Path, name: str) -> bytes:
-    if not any(folder.glob("gensim-*.whl")):
-        options = ["-q", "--no-deps", "--only-binary=:all:", "-d", folder]
-        subprocess.run([sys.executable, "-m", "pip", "download", *options, _GENSIM], check=True)
-    with zipfile.ZipFile(next(folder.glob("gensim-*.whl"))) as wheel:
-        return wheel.read(f"gensim/test/test_data/{name}")
-
-
-def _news(folder: Path) -> str:
-    """The search's weighting was chosen on the last third, so that part is never scored."""
-    text = _test_data(folder, _NEWS).decode("latin-1")
-    return text[: 2 * len(text) // 3]
-
-
-def _wikipedia(folder: Path) -> str:
-    """Long paragraphs from all over the articles, without their markup."""
-    lines = bz2.decompress(_test_data(folder, _WIKIPEDIA)).decode().splitlines()
-    text = "\n".join([line for line in lines if len(line) > 500 and line[0].isalpha()][::25])
-    text = re.sub(r"&lt;ref.*?(/&gt;|/ref&gt;)|\{\{.*?\}\}|'''?|\[\[([^]|]*\|)?|\]\]", "", text)
-    return "\n".join(line for line in text.splitlines() if "&lt;" not in line)
 
 
 def _write_synthetic(path: Path, layers: int) -> list[int]:

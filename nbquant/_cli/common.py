@@ -1,4 +1,4 @@
-"""The options and the output that both commands have."""
+"""The options and the output that the commands share."""
 
 import argparse
 import contextlib
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nbquant._base.printable import printable
+from nbquant.checkpoint._text import DEFAULT_LENGTH
 
 
 class Once(argparse.Action):
@@ -47,6 +48,25 @@ def add_scheme_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_sample_options(parser: argparse.ArgumentParser, default_samples: str = "16") -> None:
+    """Both are None unless given. `default_samples` is only for the help."""
+    parser.add_argument(
+        "--samples",
+        action=Once,
+        type=int,
+        metavar="N",
+        help=f"how many samples to take from the start of the text (default: {default_samples}, "
+        "or as many as it has)",
+    )
+    parser.add_argument(
+        "--sample-length",
+        action=Once,
+        type=int,
+        metavar="N",
+        help=f"tokens in each sample (default: {DEFAULT_LENGTH}, or the model's context if less)",
+    )
+
+
 def swallowed_by_ignore(patterns: Sequence[str], positionals: str) -> str:
     return (
         f"--ignore took {', '.join(map(repr, patterns))} as patterns: "
@@ -74,6 +94,12 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
         yield show
     finally:
         bar.stop()
+
+
+def size_text(count: int) -> str:
+    if count >= 10**9:
+        return f"{count / 10**9:.2f} GB"
+    return f"{count / 10**6:.1f} MB" if count >= 10**6 else f"{count / 10**3:.1f} kB"
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
