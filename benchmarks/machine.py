@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-_PACKAGES = ("numpy", "numba", "torch", "onnxruntime", "torchao", "bitsandbytes")
+_PACKAGES = ("numpy", "numba", "torch", "onnxruntime", "torchao", "bitsandbytes", "fht_cpu")
 _INSTRUCTION_SETS = {"avx512f": "AVX-512", "avx2": "AVX2", "neon": "NEON"}
 
 

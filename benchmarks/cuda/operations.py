@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import nbquant as nq
+from benchmarks.hadamard import by_matmul
 from benchmarks.harness import Call
 
 COLUMNS = 4096
@@ -128,6 +129,10 @@ def _dynamic(x: Tensor, block: int) -> Operation:
     return Operation(nq.fake_quantize_dynamic, (x, scheme), formula=formula)
 
 
+def _hadamard(x: Tensor, block: int) -> Operation:
+    return Operation(nq.hadamard, (x, block), by_matmul(x, block))
+
+
 def _pack(x: Tensor) -> Operation:
     q = (x.abs() * 4).clamp(max=15).byte()
     return Operation(nq.pack, (q, 4), formula=lambda: q[:, ::2] | q[:, 1::2] << 4, passes=2)
@@ -164,6 +169,8 @@ WITH_PEERS: dict[str, Callable[[Tensor], Operation]] = {
     "float8 quantize": _float8,
     "dynamic fake-quantize, rows": partial(_dynamic, block=COLUMNS),
     "dynamic fake-quantize, groups of 128": partial(_dynamic, block=128),
+    "Hadamard, blocks of 128": partial(_hadamard, block=128),
+    "Hadamard, rows": partial(_hadamard, block=COLUMNS),
     "pack 4 bits": _pack,
     "unpack 4 bits": _unpack,
     "embedding bag": _embedding_bag,
@@ -174,6 +181,9 @@ ALL = WITH_PEERS | {
     "MXFP4 quantize": lambda x: Operation(nq.quantize_dynamic, (x, nq.MXFP4)),
     "MXFP8 quantize, bfloat16": lambda x: Operation(nq.quantize_dynamic, (x.bfloat16(), nq.MXFP8)),
     "NF4 quantize": lambda x: Operation(nq.quantize_dynamic, (x, nq.NF4)),
+    "Hadamard with a seed, bfloat16": lambda x: Operation(
+        partial(nq.hadamard, seed=0), (x.bfloat16(), COLUMNS)
+    ),
     "rowwise8 encode": lambda x: Operation(nq.encode, (x, "rowwise8")),
     "rowwise8 decode": lambda x: Operation(nq.decode, (nq.encode(x, "rowwise8"), "rowwise8")),
     "q4_0 encode": lambda x: Operation(nq.encode, (x, "q4_0")),
