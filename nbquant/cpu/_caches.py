@@ -51,9 +51,9 @@ def finish_stores(stores: Stores) -> None:
         current_emitter().builder.fence("seq_cst")
 
 
-def prefetch(buffer: Buffer, index: Lanes | int) -> None:
-    """Asks for the cache line of `buffer[index]`, which need not exist."""
-    prefetch_line(current_emitter(), buffer.address(index))
+def prefetch(buffer: Buffer, index: Lanes | int, level: int = 1) -> None:
+    """Asks that `level` of cache for the line of `buffer[index]`, which need not exist."""
+    prefetch_line(current_emitter(), buffer.address(index), level=level)
 
 
 def through_memory(vector: Lanes) -> Iterator[Lanes]:

@@ -85,11 +85,11 @@ class CpuEmitter(Emitter):
             raise_in_kernel(self.context, builder, IndexError, "out of bounds")
 
 
-def prefetch_line(emitter: Emitter, pointer: Any, byte_offset: int = 0) -> None:
+def prefetch_line(emitter: Emitter, pointer: Any, byte_offset: int = 0, level: int = 1) -> None:
     builder = emitter.builder
     address = builder.gep(builder.bitcast(pointer, BYTE_POINTER), [I32(byte_offset)])
-    for_reading, in_all_levels, is_data = I32(0), I32(3), I32(1)
-    emitter.call("llvm.prefetch.p0", VOID, address, for_reading, in_all_levels, is_data)
+    for_reading, locality, is_data = I32(0), I32(4 - level), I32(1)
+    emitter.call("llvm.prefetch.p0", VOID, address, for_reading, locality, is_data)
 
 
 @contextmanager

@@ -1,12 +1,15 @@
 """The traversal of the Hadamard transform, whose team is one vector."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from nbquant._arithmetic.hadamard import SIGNS_PER_WORD, Formation, Hadamard, Team, sign_word
+from nbquant._arithmetic.hadamard import SIGNS_PER_WORD, Formation, Hadamard, Pass, Team, sign_word
 from nbquant._backend.planner import Planner, Slot
 from nbquant._base.dtypes import COMPUTE_DTYPE, INT32, UINT8, UINT16, UINT64
 from nbquant._lanes import Buffer, Lanes, minimum, scratch
-from nbquant._lanes.control import loop
+from nbquant._lanes.control import Variable, loop
+from nbquant._lanes.memory import as_index
 from nbquant.cpu._caches import Stores, finish_stores, in_sequence, prefetch, stores_for
 from nbquant.cpu._compiler import bind, traced_kernel
 from nbquant.cpu._launch import plan_launch
@@ -52,13 +55,24 @@ def _kernel(
         share = -(-group // (len(passes) * per_line)) * per_line
         for first in loop(start, stop, block):
             team.x, team.y = x.view(x.dtype, first), y.view(y.dtype, first)
-            for number, step in enumerate(passes):
-                for done in loop(0, block, group):
-                    ahead = block + (done // group + number * block // group) * share
-                    for line in range(0, share, per_line):
-                        prefetch(team.x, ahead + line)
-                    transform.run_group(team, step, done)
+            ahead = Variable(as_index(block))
+            for step, done in _depth_first(passes, as_index(0), group):
+                for line in range(0, share, per_line):
+                    prefetch(team.x, ahead.get() + line, level=2)
+                ahead.set(ahead.get() + share)
+                transform.run_group(team, step, done)
     finish_stores(stores)
+
+
+def _depth_first(passes: list[Pass], start: Lanes, group: int) -> Iterator[tuple[Pass, Lanes]]:
+    """Loops over the groups of each pass, finishing each part of a block while it is in cache."""
+    step, *later = passes
+    stop = start + max(step.extent, group)
+    for done in loop(start, stop, group):
+        yield step, done
+    if later:
+        for part in loop(start, stop, max(later[0].extent, group)):
+            yield from _depth_first(later, part, group)
 
 
 class _Vector(Team):
