@@ -15,9 +15,9 @@ from typing import NoReturn
 
 import nbquant as nq
 from nbquant._base.printable import one_line
-from nbquant._cli import compress, report
+from nbquant._cli import compress, evaluate, report
 
-_COMMANDS = {"report": report, "compress": compress}
+_COMMANDS = {"report": report, "compress": compress, "evaluate": evaluate}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from nbquant._base.printable import printable
@@ -67,6 +69,13 @@ def add_sample_options(parser: argparse.ArgumentParser, default_samples: str = "
     )
 
 
+def add_output_options(parser: argparse.ArgumentParser, drawn: str) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help=f"draw {drawn} in a .png, .svg or .pdf file"
+    )
+
+
 def swallowed_by_ignore(patterns: Sequence[str], positionals: str) -> str:
     return (
         f"--ignore took {', '.join(map(repr, patterns))} as patterns: "
@@ -94,6 +103,10 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
         yield show
     finally:
         bar.stop()
+
+
+def json_number(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def size_text(count: int) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,9 @@ _MARKERS = "osD^v"
 _LETTER_WIDTH = 0.02
 _MOST_LABELS = 40
 _LONGEST_LABEL = 80
-_LONGEST_TITLE = 120
+LONGEST_TITLE = 120
 #: A name is neither mathtext nor TeX, whatever the user's matplotlibrc says.
-_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def check_destination(path: Path) -> None:
@@ -44,14 +44,14 @@ def check_destination(path: Path) -> None:
 
 def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     figure = Figure(figsize=(13, 8), layout="constrained")
-    figure.suptitle(name_in_plot(title, _LONGEST_TITLE, path), **_AS_TEXT)
+    figure.suptitle(name_in_plot(title, LONGEST_TITLE, path), **AS_TEXT)
     by_size, by_layer = figure.subplots(1, 2, width_ratios=(1, 3), sharey=True)
     layers = layers_among(rows)
     kinds = _by_kind(layers)
     places = _places(kinds)
     size = 6 if len(layers) <= _MOST_LABELS else 3
     for index, (scheme, total) in enumerate(totals(rows).items()):
-        color, marker = colormaps["tab10"](index % 10), _MARKERS[(index + index // 10) % 5]
+        color, marker = style_of(index)
         point = total.bits_per_value, _error(total.distortion.snr_db)
         label = f"{scheme} ({note})" if (note := coverage(total, rows)) else scheme
         by_size.plot(*point, marker, color=color, label=label, fillstyle="none", ms=9, mew=1.6)
@@ -71,6 +71,11 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     _label_errors(by_size)
     figure.legend(handles=by_size.lines, loc="outside right upper")
     figure.savefig(path, dpi=130)
+
+
+def style_of(index: int) -> tuple[tuple[float, ...], str]:
+    """The colour and the marker of a series."""
+    return colormaps["tab10"](index % 10), _MARKERS[(index + index // 10) % 5]
 
 
 def name_in_plot(name: str, longest: int, path: Path) -> str:
@@ -119,7 +124,7 @@ def _label_kinds(axes: Axes, kinds: Sequence[str], path: Path) -> None:
     names = [kind.removeprefix(common).removesuffix(".weight") for kind in kinds[::step]]
     labels = [name_in_plot(name, _LONGEST_LABEL, path) for name in names]
     slant: dict[str, Any] = {"rotation": 35, "rotation_mode": "anchor", "ha": "right"}
-    axes.set_xticks(range(0, len(kinds), step), labels, fontsize=8, **slant, **_AS_TEXT)
+    axes.set_xticks(range(0, len(kinds), step), labels, fontsize=8, **slant, **AS_TEXT)
     axes.set_xlim(-0.5, len(kinds) - 0.5)
     for centre in range(1, len(kinds), 2) if step == 1 else ():
         axes.axvspan(centre - 0.5, centre + 0.5, color="0.5", alpha=0.1, linewidth=0)
@@ -163,7 +168,7 @@ def _label_peaks(axes: Axes, layers: Sequence[Row], places: dict[str, float], pa
     style: dict[str, Any] = {"ncols": 2, "handlelength": 0, "fontsize": 9, "frameon": False}
     legend = axes.figure.legend(blanks, key, loc="outside lower center", **style)
     for text in legend.get_texts():
-        text.set(**_AS_TEXT)
+        text.set(**AS_TEXT)
 
 
 def _spread(spots: Sequence[float]) -> list[float]:
@@ -176,10 +181,13 @@ def _spread(spots: Sequence[float]) -> list[float]:
 
 
 def _label_errors(axes: Axes) -> None:
-    """Logarithmic, with several labels however wide or narrow the range is."""
     drawn = (line.get_ydata() for each in axes.figure.axes for line in each.lines)
-    if not any(np.isfinite(errors).any() for errors in drawn):
-        return
+    if any(np.isfinite(errors).any() for errors in drawn):
+        label_logarithms(axes, lambda error: f"{100 * error:.6g}%")
+
+
+def label_logarithms(axes: Axes, spell: Callable[[float], str]) -> None:
+    """Makes y logarithmic, with several labels however wide or narrow the range is."""
     axes.set_yscale("log")
     lowest, highest = axes.get_ylim()
     if highest < 5 * lowest:
@@ -188,5 +196,5 @@ def _label_errors(axes: Axes) -> None:
         axes.yaxis.set_major_locator(
             LogLocator(subs=(1, 1.5, 2, 3, 5, 7) if highest < 50 * lowest else (1, 2, 5))
         )
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda error, _: f"{100 * error:.6g}%"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: spell(value)))
     axes.yaxis.set_minor_locator(NullLocator())

@@ -2,14 +2,18 @@
 
 import argparse
 import json
-import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-from nbquant._cli.common import add_scheme_options, progress_bar, swallowed_by_ignore
+from nbquant._cli.common import (
+    add_output_options,
+    add_scheme_options,
+    json_number,
+    progress_bar,
+    swallowed_by_ignore,
+)
 from nbquant._cli.report_table import as_table
 from nbquant.checkpoint._decoding import decoded_tensors, quantization_method
 from nbquant.checkpoint._files import CONFIG_LIMITS, read_json
@@ -72,13 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         detail.add_argument(
             f"--{name}", dest="detail", action="store_const", const=name, help=effect
         )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.add_argument(
-        "--plot",
-        type=Path,
-        metavar="FILE",
-        help="draw error against size, and by layer, in a .png, .svg or .pdf file",
-    )
+    add_output_options(parser, "error against size, and by layer,")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -181,4 +179,4 @@ def _fields(scheme: str, outcome: Measurement | str) -> dict[str, Any]:
         "max_error": outcome.distortion.max_error,
         "values_per_second": outcome.values_per_second,
     }
-    return {"scheme": scheme} | {k: v if math.isfinite(v) else None for k, v in figures.items()}
+    return {"scheme": scheme} | {k: json_number(v) for k, v in figures.items()}

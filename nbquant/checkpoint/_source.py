@@ -98,6 +98,13 @@ def _natural_order(tensor: Tensor) -> str:
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), tensor.name)
 
 
+def check_revision(revision: object) -> None:
+    if not (revision is None or isinstance(revision, str)):
+        raise TypeError(f"revision must be a branch, a tag, a commit or None, not {revision!r}")
+    if revision == "":
+        raise ValueError("the revision is empty: give a branch, a tag or a commit")
+
+
 def check_has_no_revision(source: str | os.PathLike[str], revision: str | None) -> None:
     if revision is not None:
         raise ValueError(f"only a model on the Hub has revisions, and {source} is a local path")

@@ -20,7 +20,8 @@ from nbquant.checkpoint._tensor import Tensor
 
 #: The stage that is not a block: the embeddings, the last norm and the head.
 ENDS = -1
-_PROBE = [[1, 2, 3, 4], [5, 6, 7, 8]]
+#: Two samples that differ only in their second half.
+_PROBE = [[3, 4, 5, 6], [3, 4, 7, 8]]
 #: Stands for what only a real block could compute, such as its attention weights.
 _UNKNOWN = object()
 
@@ -52,11 +53,15 @@ class Blockwise:
         prefix, self.blocks = _blocks_of(self.model)
         self._stages: dict[int, list[Filling]] = {i: [] for i in range(ENDS, len(self.blocks))}
         family = family_of(self.model.config.to_dict())
-        for name, filling in fillings(self.model, tensors, family).items():
+        #: `unused` are the tensors for which the model has no place.
+        found, self.unused = fillings(self.model, tensors, family)
+        for name, filling in found.items():
             number = name.removeprefix(f"{prefix}.").partition(".")[0]
             self._stages[int(number) if name.startswith(f"{prefix}.") else ENDS].append(filling)
         #: What stands for the rest of a block's result. None if that is only the hidden state.
         self._others: list[object] | None = None
+        #: Whether `logits` computes only the positions that are asked for.
+        self.selects_positions = False
         with as_refusal(CANNOT_RUN), quietly(), torch.no_grad():
             self._probe()
 
@@ -98,11 +103,16 @@ class Blockwise:
         result = self.blocks[block](batch.hidden.clone(), *others, **options)
         return batch.holding(result if self._others is None else result[0])
 
-    def logits(self, batch: Batch) -> torch.Tensor:
+    def logits(self, batch: Batch, positions: torch.Tensor | None = None) -> torch.Tensor:
         """For a batch that has been through all blocks. The `ENDS` must be loaded."""
-        return self._call(batch.tokens, lambda *_, **__: batch.hidden)
+        is_selected = positions is not None and self.selects_positions
+        options = {"logits_to_keep": positions} if is_selected else {}
+        logits = self._call(batch.tokens, lambda *_, **__: batch.hidden, **options)
+        return logits if positions is None or is_selected else logits[:, positions]
 
-    def _call(self, tokens: torch.Tensor, stand_in: Callable[..., torch.Tensor]) -> torch.Tensor:
+    def _call(
+        self, tokens: torch.Tensor, stand_in: Callable[..., torch.Tensor], **inputs: Any
+    ) -> torch.Tensor:
         def forward_of(index: int) -> Callable[..., Any]:
             def forward(*arguments: Any, **options: Any) -> Any:
                 first = arguments[:1] or [options.pop("hidden_states")]
@@ -114,7 +124,7 @@ class Blockwise:
         for index, block in enumerate(self.blocks):
             block.forward = forward_of(index)
         try:
-            return self.model(input_ids=tokens, use_cache=False).logits
+            return self.model(input_ids=tokens, use_cache=False, **inputs).logits
         finally:
             for block in self.blocks:
                 del block.forward
@@ -131,7 +141,17 @@ class Blockwise:
         with self.loaded(ENDS), self.loaded(0):
             with self.blocks[0].register_forward_hook(stop), contextlib.suppress(_Done):
                 self.model(input_ids=tokens, use_cache=False)
-            self.logits(self.through(0, self.begin(tokens)))
+            batch = self.through(0, self.begin(tokens))
+            logits = self.logits(batch)
+            first, second = logits[:, :2].nan_to_num(0, 0, 0).clamp(-1e4, 1e4)
+            if (first - second).abs().max() > 1e-3 * first.std():
+                raise ValueError("it is not causal: its predictions depend on later tokens")
+            self.selects_positions = True
+            try:
+                some = self.logits(batch, torch.arange(2, device=self.device))
+                self.selects_positions = some.shape == logits[:, :2].shape
+            except Exception:  # Some models take only a count of the last positions.
+                self.selects_positions = False
 
 
 class _Done(BaseException):

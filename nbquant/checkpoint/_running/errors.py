@@ -1,10 +1,10 @@
 """Keeps transformers' many kinds of errors, and its log, from reaching the user as they are."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 
 import torch
-import transformers
 
 from nbquant._base.printable import one_line
 
@@ -37,9 +37,10 @@ def enough_memory() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
+    """Also silences the libraries that transformers imports on its way."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
     try:
         yield
     finally:
-        transformers.logging.set_verbosity(level)
+        logging.disable(level)

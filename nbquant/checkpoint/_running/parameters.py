@@ -39,30 +39,50 @@ class Filling:
         return parameter
 
 
-def fillings(model: Any, tensors: Sequence[Tensor], family: Family) -> dict[str, Filling]:
-    """By the parameter's first name. Raises `ValueError` if the tensors lack one."""
+def fillings(
+    model: Any, tensors: Sequence[Tensor], family: Family
+) -> tuple[dict[str, Filling], list[Tensor]]:
+    """By the parameter's first name, and the tensors that are left over.
+
+    Raises `ValueError` if the tensors lack a parameter.
+    """
     stacks = {stack.whole: stack.layers for stack in find_stacks(tensors, family)}
     stored = _by_loaded_name([*tensors, *stacks], family)
-    named: dict[int, list[str]] = {}
+    named: dict[int, dict[str, Tensor | None]] = {}
     state = model.state_dict(keep_vars=True)
     for name, parameter in state.items():
-        named.setdefault(id(parameter), []).append(name)
+        own = next(filter(None, map(stored.get, _aliases(name))), None)
+        named.setdefault(id(parameter), {})[name] = own
     found = {}
-    for names in named.values():
-        parameter = state[names[0]]
-        tensor = next(filter(None, (stored.get(n) for name in names for n in _aliases(name))), None)
-        if tensor is None and not parameter.is_meta:
-            continue  # A buffer that the model computes itself.
-        if tensor is None:
-            raise ValueError(f"{CANNOT_RUN}: none of its tensors is known to be {names[0]}")
-        if (shape := tuple(parameter.shape)) != tensor.shape:
-            raise ValueError(
-                f"{CANNOT_RUN}: {tensor.name} has the shape {tensor.shape}, and its config "
-                f"calls for {shape}"
-            )
-        places = [(model.get_submodule(m), own) for m, _, own in (n.rpartition(".") for n in names)]
-        found[names[0]] = Filling(places, tensor, stacks.get(tensor, ()))
-    return found
+    for tied in named.values():
+        parameter = state[first := next(iter(tied))]
+        if not any(tied.values()):
+            if not parameter.is_meta:
+                continue  # A buffer that the model computes itself.
+            raise ValueError(f"{CANNOT_RUN}: none of its tensors is known to be {first}")
+        for tensor, names in _sharing(tied).items():
+            if (shape := tuple(parameter.shape)) != tensor.shape:
+                raise ValueError(
+                    f"{CANNOT_RUN}: {tensor.name} has the shape {tensor.shape}, and its config "
+                    f"calls for {shape}"
+                )
+            paths = (name.rpartition(".") for name in names)
+            places = [(model.get_submodule(module), own) for module, _, own in paths]
+            found[names[0]] = Filling(places, tensor, stacks.get(tensor, ()))
+    used = {tensor for tied in named.values() for tensor in tied.values() if tensor}
+    used.update(layer for whole in used & stacks.keys() for layer in stacks[whole])
+    return found, [tensor for tensor in tensors if tensor not in used]
+
+
+def _sharing(tied: dict[str, Tensor | None]) -> dict[Tensor, list[str]]:
+    """As in transformers, a name that is stored with other values is not tied after all."""
+    first = next(filter(None, tied.values()))
+    names: dict[Tensor, list[str]] = {}
+    for name, own in tied.items():
+        if own is None or own is first or np.array_equal(own.read(), first.read()):
+            own = first
+        names.setdefault(own, []).append(name)
+    return names
 
 
 def _by_loaded_name(tensors: Sequence[Tensor], family: Family) -> dict[str, Tensor]:

@@ -9,12 +9,13 @@ import numpy as np
 
 from nbquant.checkpoint._files import CONFIG_LIMITS, read_json
 
+CONVERT_FIRST = (
+    ": convert the model first, with llama.cpp's convert_hf_to_gguf.py, and compress the .gguf file"
+)
+
 
 def cannot_convert(why: str) -> ValueError:
-    return ValueError(
-        f"{why}: convert the model first, with llama.cpp's convert_hf_to_gguf.py, "
-        "and compress the .gguf file"
-    )
+    return ValueError(why + CONVERT_FIRST)
 
 
 def steps_of(stage: Any, key: str) -> list[Any]:
