@@ -42,6 +42,7 @@ from nbquant._base.formats import (
 )
 from nbquant._base.typing import Arithmetic, LayoutName, Rounding
 from nbquant._observers.histogram import HistogramObserver
+from nbquant._observers.inputs import InputObserver
 from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver, Observer
 from nbquant._observers.observer import rebuild_observer as _rebuild_observer
 from nbquant._ops.apply import (
@@ -101,6 +102,7 @@ __all__ = [
     "Float",
     "Format",
     "HistogramObserver",
+    "InputObserver",
     "Int",
     "LayoutName",
     "MinMaxObserver",

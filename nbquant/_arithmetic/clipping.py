@@ -23,7 +23,8 @@ class Candidate(NamedTuple):
 class SquaredError(RuleStep):
     """Each block's squared error, relative to its largest magnitude.
 
-    Its block is a `Candidate`. The terms are integers, so every device and thread count finds the
+    Its block is a `Candidate`, and a second input is a weight for each element, 1 on average.
+    The terms are integers, so every device and thread count finds the
     same sum.
     """
 
@@ -31,11 +32,12 @@ class SquaredError(RuleStep):
     def totals(self) -> tuple[Total, ...]:
         return (Total(INT64, "add", 0),)
 
-    def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
+    def apply(self, site: Site, x: Lanes, weight: Lanes | None = None) -> tuple[Lanes]:
         equation, block = Equation(self.method, site, x.dtype), site.block
         magnitude = maximum(abs(to_float(block.lowest)), abs(to_float(block.highest)))
         error = (equation.round_trip(x) - x) * (2.0**15 / magnitude)
-        return (where(isfinite(x), minimum(error * error, 2.0**31), 0.0).to(INT64),)
+        square = where(isfinite(x), minimum(error * error, 2.0**31), 0.0)
+        return ((square if weight is None else square * weight.to(x.dtype)).to(INT64),)
 
 
 @static

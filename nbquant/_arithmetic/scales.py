@@ -1,6 +1,7 @@
 """The steps that turn a range into a scale and a zero point."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -113,10 +114,17 @@ class Choose(Step):
 
     def apply(self, site: Site, *statistics: Lanes) -> tuple[Lanes, ...]:
         tensor_scale, kept = site.uniform
-        lo, hi = self._range([to_float(statistic) for statistic in statistics])
-        limits = site.operands.read(lo.dtype)
+        lo, hi = self.range(statistics)
         if kept is not None:
-            lo, hi = self._shrunk(lo, hi, from_operand(kept, FLOAT32).to(lo.dtype))
+            share = from_operand(kept, FLOAT32).to(lo.dtype)
+            lo, hi = self.narrowed(lo, hi, share, share)
+        return self.of_range(lo, hi, tensor_scale, site.operands, len(statistics) == 1)
+
+    def of_range(
+        self, lo: Lanes, hi: Lanes, tensor_scale: Lanes | None, limits: Limits, is_magnitude: bool
+    ) -> tuple[Lanes, ...]:
+        """The outputs. `is_magnitude` says that the range came from the largest magnitude."""
+        limits = limits.read(lo.dtype)
         half_range, ideal = self._ideal_scale(lo, hi, limits)
         if self.scale_format == E8M0:
             scale = self._power_of_two(half_range, ideal, tensor_scale, limits)
@@ -126,7 +134,7 @@ class Choose(Step):
             # Rounding adds an eighth at most, and the whole scale must stay finite.
             ideal = minimum(ideal, 0.875 * _FLOAT32_MAX) / tensor_scale.to(lo.dtype)
             scale = self._rounded(ideal, limits)
-        if len(statistics) == 1:
+        if is_magnitude:
             # Only MX blocks let NaN and infinities into their statistic.
             scale = where(isfinite(hi), scale, math.nan)
         if self.zero_dtype is None:
@@ -134,7 +142,8 @@ class Choose(Step):
         whole_scale = scale if tensor_scale is None else tensor_scale * scale
         return scale, self._zero_point(lo, whole_scale.to(lo.dtype), limits, self.zero_dtype)
 
-    def _range(self, statistics: list[Lanes]) -> tuple[Lanes, Lanes]:
+    def range(self, statistics: Sequence[Lanes]) -> tuple[Lanes, Lanes]:
+        statistics = [to_float(statistic) for statistic in statistics]
         if len(statistics) == 1:
             return -statistics[0], statistics[0]
         lo, hi = statistics
@@ -142,11 +151,12 @@ class Choose(Step):
             return where(lo <= hi, lo, 0.0), where(lo <= hi, hi, 0.0)
         return minimum(lo, 0.0), maximum(hi, 0.0)
 
-    def _shrunk(self, lo: Lanes, hi: Lanes, kept: Lanes) -> tuple[Lanes, Lanes]:
+    def narrowed(self, lo: Lanes, hi: Lanes, low: Lanes, high: Lanes) -> tuple[Lanes, Lanes]:
+        """Keeps a share of the way to each end: from 0, or with a float zero from the middle."""
         if self.mapping != "float":
-            return lo * kept, hi * kept
-        trimmed = (hi * 0.5 - lo * 0.5) * (1.0 - kept)
-        return lo + trimmed, hi - trimmed
+            return lo * low, hi * high
+        half = hi * 0.5 - lo * 0.5
+        return lo + half * (1.0 - low), hi - half * (1.0 - high)
 
     def _ideal_scale(self, lo: Lanes, hi: Lanes, limits: Limits) -> tuple[Lanes, Lanes]:
         """Half of the range to cover, and the scale that covers it exactly."""

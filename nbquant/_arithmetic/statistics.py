@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbquant._arithmetic.step import Site, Step, Total, from_operand
-from nbquant._base.dtypes import INT32, INT64, signed, unsigned
+from nbquant._base.dtypes import FLOAT64, INT32, INT64, signed, unsigned
 from nbquant._lanes import Lanes, isfinite, maximum, minimum, static, where
 
 
@@ -144,6 +144,16 @@ class _LargestShifted(Step):
 
     def resolve(self, *totals: Lanes) -> tuple[Lanes, ...]:
         return (maximum(totals[0] - _exponent_unit(self.dtype), 0),)
+
+
+@static
+class Squares(Step):
+    @property
+    def totals(self) -> tuple[Total, ...]:
+        return (Total(FLOAT64, "add", 0),)
+
+    def apply(self, site: Site, x: Lanes) -> tuple[Lanes]:
+        return (x.to(FLOAT64) * x.to(FLOAT64),)
 
 
 @static

@@ -5,14 +5,23 @@ from typing import ClassVar
 
 import numpy as np
 
-from nbquant._base.dtypes import INT64
-from nbquant._lanes.control import Variable, loop
+from nbquant._base.dtypes import INT32, INT64
+from nbquant._lanes.control import Variable, either, loop
 from nbquant._lanes.emitter import current_emitter
 from nbquant._lanes.halves import WIDEN
 from nbquant._lanes.memory import Buffer, as_index
 from nbquant._lanes.numba_internals import alloca_once
 from nbquant._lanes.tracing import Static
-from nbquant._lanes.values import Lanes, clamp, concatenate, constant, iota, llvm_type, minimum
+from nbquant._lanes.values import (
+    Lanes,
+    clamp,
+    concatenate,
+    constant,
+    iota,
+    llvm_type,
+    minimum,
+    where,
+)
 
 #: For one item. A CPU thread's stack holds this for up to 16 of them.
 MOST_SCRATCH_BYTES = 16 << 10
@@ -68,6 +77,7 @@ class Items:
     def __init__(self, first: Lanes, count: Lanes, width: int) -> None:
         #: Each item's number, as int64. Spare lanes repeat the last item, and so need no mask.
         self.index = minimum(first + iota(width, INT64), count - 1)
+        self._first, self._own = first.to(INT64), minimum(count - first, width).to(INT64)
         self._width = width
         self._scratch_bytes = 0
 
@@ -137,11 +147,32 @@ class Items:
         if whole < length:
             write_square(as_index(whole), length - whole)
 
-    def put(self, array: Buffer, value: Lanes) -> None:
-        """Stores one number for each item, at its index."""
-        cells = Cells(value.dtype, 1, self._width)
-        cells[0] = value
-        self.write(array, cells)
+    def put(self, array: Buffer, value: Lanes, start: Lanes | int = 0) -> None:
+        """Stores one number for each item, at `start` plus its index."""
+        at, value = self._first + start, value.broadcast(self._width)
+        if self._width == 1:
+            return array.store(at, value)
+        with either(self._own == self._width) as (whole, short):
+            with whole:
+                array.store(at, value)
+            with short:
+                array.store(at, value, self._own)
+
+    def get(self, array: Buffer, start: Lanes | int = 0) -> Lanes:
+        """The inverse of `put`."""
+        at = self._first + start
+        last = array.load(at + self._own - 1)
+        if self._width == 1:
+            return last
+        is_own = iota(self._width) < self._own.to(INT32)
+        return where(is_own, array.load(at, self._width, self._own), last)
+
+    def gather(self, array: Buffer, index: Lanes) -> Lanes:
+        """A number for each item, from anywhere in an array that none of them writes."""
+        parts = [array.load(index[lane]) for lane in range(self._width)]
+        while parts[1:]:
+            parts = [concatenate(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
 
     def _count(self, columns: int, stride: Lanes | None, at: Lanes) -> Lanes | None:
         if stride is not None:

@@ -37,6 +37,9 @@ class Buffer:
         return WIDEN[self.dtype](lanes) if self.dtype in WIDEN else lanes.to(self.dtype)
 
     def store(self, index: Lanes | int, lanes: Lanes, count: Lanes | None = None) -> None:
+        if count is not None and count.known_integer() == 1:
+            # With AVX-512, LLVM 22 would store all four bytes of a lane that was narrowed.
+            lanes, count = lanes[0], None
         if self.dtype in NARROW:
             lanes = NARROW[self.dtype](lanes.to(FLOAT32))
         pointer, mask = self._access(index, lanes.width, count)

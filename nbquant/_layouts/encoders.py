@@ -1,6 +1,7 @@
 """The two ways to choose a layout's bytes: from a block's statistics, or by a search."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -114,26 +115,33 @@ class Search(Encoder, ItemProgram):
     def _bytes(self, items: Items, fit: Fit, block: int) -> Cells:
         if fit.codes.length != block:
             raise ValueError(f"a fit must have {block} codes, not {fit.codes.length}")
-        data, at = items.scratch(UINT8, self.layout.block_bytes(block)), 0
-        for name, field in self.layout.record.items():
-            if isinstance(field, Codes):
-                size = block // field.per_byte
-                for byte in loop(0, size):
-                    codes = [
-                        fit.codes[i] >> field.shift & field.mask for i in field.values_in(byte)
-                    ]
-                    data[byte + at] = _joined(codes, field)
-            else:
-                (dtype, length), given = self.layout.header[name], fit.header[name]
-                size = length * dtype.itemsize
-                numbers = given if isinstance(given, list) else [given]
-                if len(numbers) != length:
-                    raise ValueError(f"a fit must have {length} for {name}, not {len(numbers)}")
-                parts = [part for number in numbers for part in _bytes_of(number, dtype)]
-                for place, part in zip(range(at, at + size), parts, strict=True):
-                    data[place] = part
-            at += size
+        data, starts = items.scratch(UINT8, self.layout.block_bytes(block)), _starts(self.layout)
+        store_codes(self.layout, fit.codes, data)
+        for name, (dtype, length) in self.layout.header.items():
+            given = fit.header[name]
+            numbers = given if isinstance(given, list) else [given]
+            if len(numbers) != length:
+                raise ValueError(f"a fit must have {length} for {name}, not {len(numbers)}")
+            parts = [part for number in numbers for part in _bytes_of(number, dtype)]
+            for place, part in enumerate(parts, starts[name]):
+                data[place] = part
         return data
+
+
+def store_codes(layout: Layout, codes: Cells, data: Cells) -> None:
+    """Writes a block's codes into its bytes."""
+    for name, field in layout.codes:
+        for byte in loop(0, codes.length // field.per_byte):
+            bits = [codes[i] >> field.shift & field.mask for i in field.values_in(byte)]
+            data[byte + _starts(layout)[name]] = _joined(bits, field)
+
+
+def _starts(layout: Layout) -> dict[str, int]:
+    """Where each field lies in a block of a fixed length."""
+    sizes = {name: dtype.itemsize * length for name, (dtype, length) in layout.header.items()}
+    sizes |= {name: (layout.block or 0) // field.per_byte for name, field in layout.codes}
+    ends = itertools.accumulate((sizes[name] for name in layout.record), initial=0)
+    return dict(zip(layout.record, ends, strict=False))
 
 
 def _as_bytes(codes: Lanes) -> Lanes:

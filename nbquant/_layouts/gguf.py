@@ -18,7 +18,7 @@ from nbquant._base.formats import Codebook
 from nbquant._lanes import Lanes, Table, clamp, constant, isfinite, maximum, shrink, static, where
 from nbquant._lanes.halves import round_to
 from nbquant._layouts.encoders import Choice, OnePass
-from nbquant._layouts.layout import Header, Layout
+from nbquant._layouts.layout import Header
 from nbquant._layouts.levels import Graded, Levels, Signed, Uneven, centered, from_zero
 from nbquant._layouts.record import Codes, Record
 
@@ -83,22 +83,39 @@ class Iq4Nl(Graded):
 
 
 @static
-class Mxfp4(Layout):
-    """Unlike the MX standard, it has no -0 and no NaN."""
+class DoubledE2M1(Levels):
+    """Unlike in the MX standard, there is no -0, and ties are rounded toward zero."""
 
-    block = 32
+    lowest, highest = -12, 12
+
+    def of(self, code: Lanes) -> Lanes:
+        doubled = [int(2 * sign * value) for sign in (1, -1) for value in _E2M1.values]
+        return Table(np.array(doubled, FLOAT32))[code.to(INT32)]
+
+    def code(self, x: Lanes) -> Lanes:
+        return _e2m1_code(x, abs(x) * 0.5).to(INT32)
+
+
+def _e2m1_code(sign: Lanes, magnitude: Lanes) -> Lanes:
+    code = CodebookCodes(_E2M1.bits, _E2M1).round(magnitude, "nearest_even", None).code
+    return where((sign < 0) & (code != 0), code + 8, code)
+
+
+@static
+class Mxfp4(Graded):
+    """Doubled levels and a halved scale keep the largest exponent finite: it has no NaN."""
+
+    block, levels, is_searchable = 32, DoubledE2M1(), False
 
     @property
     def record(self) -> Record:
         return {"exponent": UINT8, "codes": _NIBBLES}
 
-    def value(self, code: Lanes, header: Header, index: Lanes) -> Lanes:
-        # Doubled values and a halved scale keep the largest exponent finite.
-        doubled = [int(2 * sign * value) for sign in (1, -1) for value in _E2M1.values]
+    def line(self, header: Header, index: Lanes) -> tuple[Lanes, Lanes]:
         exponent = header.exponent.to(INT32)
         subnormal = where(exponent == 0, constant(1 << 21, INT32), 1 << 22)
         half_scale = where(exponent < 2, subnormal, exponent - 1 << 23).view(FLOAT32)
-        return Table(np.array(doubled, FLOAT32))[code.to(INT32)] * half_scale
+        return half_scale, constant(0, FLOAT32)
 
 
 def _choice(scale: Lanes, **others: Lanes) -> Choice:
@@ -178,8 +195,6 @@ class OffsetEncoder(OnePass):
 
 @static
 class Mxfp4Encoder(OnePass):
-    """Unlike the MX standard, it rounds ties toward zero."""
-
     statistic = LargestMagnitude(FLOAT32, False)
 
     def choose(self, magnitude: Lanes) -> Choice:
@@ -188,8 +203,7 @@ class Mxfp4Encoder(OnePass):
         return Choice({"exponent": exponent}, (inverse,), isfinite(to_float(magnitude)))
 
     def code(self, x: Lanes, inverse: Lanes) -> Lanes:
-        code = CodebookCodes(_E2M1.bits, _E2M1).round(abs(x) * inverse, "nearest_even", None).code
-        return where((x < 0) & (code != 0), code + 8, code)
+        return _e2m1_code(x, abs(x) * inverse)
 
 
 def _floor_of_rounded_log2(bits: Lanes) -> Lanes:

@@ -66,12 +66,11 @@ class Parted(Graded):
             fields[name].store(0, places[name].load(0) * multiples.unpack(data))
         return Header(**fields)
 
-    def value(self, code: Lanes, header: Header, index: Lanes) -> Lanes:
+    def line(self, header: Header, index: Lanes) -> tuple[Lanes, Lanes]:
         def own(numbers: Buffer) -> Lanes:
             return numbers.load(index >> self.part.bit_length() - 1)
 
-        scaled = own(header.scale) * self.levels.of(code)
-        return scaled - own(header.minimum) if self.has_minimum else scaled
+        return own(header.scale), -own(header.minimum) if self.has_minimum else constant(0, FLOAT32)
 
     def packed_parts(self, codes: list[Cells]) -> list[Lanes]:
         """The bytes of `parts`, from each part's code for each of `multiples`."""

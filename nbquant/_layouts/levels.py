@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from nbquant._base.dtypes import FLOAT32, INT8, INT32
-from nbquant._lanes import Lanes, Static, Table, clamp, fma, rint, static
+from nbquant._lanes import Lanes, Static, Table, clamp, constant, fma, rint, static
 from nbquant._layouts.layout import Header, Layout
 
 
@@ -100,11 +100,18 @@ class Graded(Layout):
 
     block: ClassVar[int]
     has_minimum: ClassVar[bool] = False
+    #: Whether its scale is a float16, and so worth a search.
+    is_searchable: ClassVar[bool] = True
 
     @property
     def levels(self) -> Levels:
         raise NotImplementedError
 
+    def line(self, header: Header, index: Lanes) -> tuple[Lanes, Lanes]:
+        """The scale and the minimum of the value at `index`."""
+        return header.scale, header.minimum if self.has_minimum else constant(0, FLOAT32)
+
     def value(self, code: Lanes, header: Header, index: Lanes) -> Lanes:
-        scaled = self.levels.of(code) * header.scale
-        return scaled + header.minimum if self.has_minimum else scaled
+        scale, least = self.line(header, index)
+        scaled = self.levels.of(code) * scale
+        return scaled + least if self.has_minimum else scaled

@@ -22,6 +22,8 @@ from nbquant._base.formats import Codebook, Float, Format
 from nbquant._base.typing import ArrayLike, ArrayT, FloatDType, Integer, Operand, Out
 from nbquant._interop.arrays import Source, lazy_version, plan_per_block, result_dtype, take_typed
 from nbquant._ops.chunks import fixed_seed, map_chunks
+from nbquant._ops.feedback import targets_for
+from nbquant._ops.hessian import HasHessian, checked_hessian
 from nbquant._values.qparams import QParams, scaling_of
 from nbquant._values.scaling import Form, Scaling, check_scale_shape
 
@@ -32,12 +34,21 @@ UNPACK_ADVICE = ": if they are packed, unpack them first"
 
 @eager
 def quantize(
-    x: ArrayLike[ArrayT], qp: QParams, *, seed: Integer | None = None, out: Out[ArrayT] = None
+    x: ArrayLike[ArrayT],
+    qp: QParams,
+    *,
+    hessian: Operand | HasHessian | None = None,
+    seed: Integer | None = None,
+    out: Out[ArrayT] = None,
 ) -> ArrayT:
     """The code of each value: `clamp(round(x / scale) + zero_point)`.
 
     Out of range saturates by sign. NaN stays NaN if the format has it, else gets the lowest code.
     `seed` fixes stochastic rounding, here and in every function that takes one.
+
+    With `hessian`, `x` is a layer's weight, and later columns make up for the rounding of earlier
+    ones. It is an `InputObserver`, or the mean of `outer(inputs, inputs)`. No row's output error on
+    those inputs is larger than without it, but codes may differ between machines.
 
     Returns an array of `qp.format.dtype` in the shape of `x`, lazily if `x` is a Dask array. Raises
     `TypeError` unless `x` holds floats, and `ValueError` if the scale's shape does not fit it.
@@ -46,11 +57,23 @@ def quantize(
     >>> nq.quantize([1.0, 1.25, 100.0], qp)
     array([  2,   2, 127], dtype=int8)
     """
+    if hessian is not None:
+        return _quantize_with_feedback(x, qp, hessian, fixed_seed(seed, qp), out)
     if lazy_version(x):
         return map_chunks(quantize, "x", x, qp, out, seed=fixed_seed(seed, qp))
     (device, array), scaling = take_typed("x", x, COMPUTE_DTYPE), scaling_of(qp)
     rule = scaling.rule
     return _apply_and_deliver(rule.quantize, scaling, device, array, rule.format.dtype, seed, out)
+
+
+def _quantize_with_feedback(x: Any, qp: QParams, given: Any, seed: Integer | None, out: Any) -> Any:
+    source, scaling = Source("x", x, keep_order=False), scaling_of(qp)
+    device, step, hessian = source.device, scaling.rule.quantize, checked_hessian(given)
+    assert hessian is not None
+    hessian.check_fits(device, source.array)
+    codes = source.result(scaling.rule.format.dtype, out)
+    targets = targets_for(device, source.array, scaling, hessian, key_for(step, seed, device))
+    return source.deliver(apply_step(step, scaling, device, targets, seed, y=codes), out)
 
 
 @eager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, Literal, NoReturn, cast
+from typing import Any, Literal, NoReturn, TypeGuard, cast
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from nbquant._layouts.layout import Decode, Layout
 from nbquant._layouts.levels import Graded
 from nbquant._layouts.search import search_for
 from nbquant._ops.apply import check_codes, code_range
+from nbquant._ops.feedback import recode
+from nbquant._ops.hessian import HasHessian, checked_hessian
 from nbquant._ops.importance import checked_importance, relative_importance
 
 LAYOUTS = cast(tuple[LayoutName, ...], tuple(BY_NAME))
@@ -94,6 +96,7 @@ def encode(
     layout: LayoutLike,
     *,
     importance: Operand | None = None,
+    hessian: Operand | HasHessian | None = None,
     out: Out[ArrayT] = None,
 ) -> ArrayT:
     """Quantizes each row of the last axis to the bytes of `layout`, scales included.
@@ -108,17 +111,21 @@ def encode(
 
     `importance` has a finite number, 0 or more, for each column. It weights the errors in the
     search for scales, and turns that search on for `"q8_0"` to `"q5_1"`. The row-wise layouts and
-    `"mxfp4"` refuse it.
+    `"mxfp4"` refuse it. `hessian` then chooses the codes by error feedback, as in `quantize`, for
+    any type of GGUF. Its diagonal is the default `importance`.
 
     >>> nq.encode(np.ones((2, 16), np.float32), "rowwise8").shape
     (2, 24)
     """
-    if importance is not None:
-        importance = checked_importance(importance)
-    if lazy := lazy_version(x):
+    codec, feedback = _layout(layout), checked_hessian(hessian)
+    if feedback and not isinstance(codec, Graded):
+        raise ValueError(
+            f"hessian must be None for {layout}, which is for tables that are looked up"
+        )
+    importance = checked_importance(importance, feedback if _is_searchable(codec) else None)
+    if not feedback and (lazy := lazy_version(x)):
         return lazy.map_rows(encode, "x", x, out, layout=layout, importance=importance)
     encoder = _encoder(layout) if importance is None else _weighing_encoder(layout)
-    codec = encoder.layout
     source = Source("x", x, keep_order=False, dense=False)
     *rows, width = _rows_and_width("x", source.array)
     if codec.block and width % codec.block:
@@ -126,10 +133,15 @@ def encode(
             f"x must have a multiple of {codec.block} columns for {layout}, not {width}"
         )
     length, per_row = _blocks_of_row(codec, width)
+    if feedback:
+        feedback.check_fits(source.device, source.array)
     if importance is not None:
-        importance = source.device.upload(relative_importance(importance, width, encoder.layout))
-    data = source.result(UINT8, out, (*rows, per_row * codec.block_bytes(length)))
-    for target in (data,) if out is None else (None, data):
+        weights = relative_importance(importance, width, codec.block, codec.code_bits)
+        importance = source.device.upload(weights)
+    result = source.result(UINT8, out, (*rows, per_row * codec.block_bytes(length)))
+    # Feedback can still refuse the Hessian, and must then leave `out` as it was.
+    data = source.device.empty(result.shape, UINT8) if feedback and out is not None else result
+    for target in (data,) if out is None or feedback else (None, data):
         for first_row, slab, slab_data in _slabs(source.device, source.array, target):
             blocks = math.prod(slab.shape[:-1]) * per_row
             if isinstance(encoder, Search):
@@ -141,6 +153,8 @@ def encode(
                 values = source.device.download(slab).reshape(blocks, length)[bad]
                 row, part = divmod(first_row * per_row + bad, per_row)
                 _refuse_block(layout, values, np.unravel_index(row, rows), part * length)
+    if feedback:
+        recode(source.device, source.array, data, cast(Graded, codec), feedback)
     return source.deliver(data, out)
 
 
@@ -231,9 +245,13 @@ def _layout(name: Any) -> Layout:
 
 def _weighing_encoder(name: Any) -> Search:
     layout = _layout(name)
-    if not isinstance(layout, Graded):
+    if not _is_searchable(layout):
         raise ValueError(f"importance must be None for {name}, which has no search to weight")
     return search_for(layout)
+
+
+def _is_searchable(layout: Layout) -> TypeGuard[Graded]:
+    return isinstance(layout, Graded) and layout.is_searchable
 
 
 def _rows_and_width(name: str, array: Array) -> tuple[int, ...]:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
+
 from nbquant._arithmetic.elementwise import Quantize, RuleStep
 from nbquant._backend.device import Device
 from nbquant._backend.job import Array
@@ -11,10 +15,21 @@ from nbquant._base.eager import eager
 from nbquant._base.typing import ArrayLike, ArrayT, BlockLike, Integer, Operand, Out
 from nbquant._interop.arrays import Source, take_typed
 from nbquant._ops.apply import apply_step, key_for
-from nbquant._ops.choosing import plan_choice, plan_dynamic, plan_extremes, search_clipping
+from nbquant._ops.choosing import (
+    plan_choice,
+    plan_dynamic,
+    plan_extremes,
+    search_clipping,
+    search_weighted,
+)
+from nbquant._ops.chunks import fixed_seed
+from nbquant._ops.feedback import targets_for
+from nbquant._ops.hessian import HasHessian, checked_hessian
+from nbquant._ops.importance import checked_importance
 from nbquant._ops.quantized import Quantized
 from nbquant._values.qparams import QParams, qparams_from
 from nbquant._values.recipe import Recipe
+from nbquant._values.scaling import Scales
 from nbquant._values.scheme import Scheme, recipe_of
 
 
@@ -38,8 +53,11 @@ def minmax(
 
 
 @eager
-def choose_qparams(x: Operand, scheme: Scheme) -> QParams:
+def choose_qparams(x: Operand, scheme: Scheme, *, importance: Operand | None = None) -> QParams:
     """The qparams that `scheme` gives the finite values of `x`.
+
+    `importance` has a finite number, 0 or more, for each column: see `InputObserver`. With it, each
+    block gets the range with the least squared error so weighted, of some thirty that are tried.
 
     Their arrays are on the device of `x`. Raises `TypeError` unless `x` holds floats and is in
     memory, and `ValueError` if the scheme's `axis` or `block` does not fit it. For a Dask array,
@@ -49,52 +67,87 @@ def choose_qparams(x: Operand, scheme: Scheme) -> QParams:
     QParams(int8, scale=0.5, zero_point=-128)
     """
     (device, array), recipe = take_typed("x", x, COMPUTE_DTYPE), recipe_of(scheme)
-    if recipe.clip_search:
-        return qparams_from(recipe.scaling(device, search_clipping(device, recipe, array)))
-    return qparams_from(recipe.scaling(device, device.perform(plan_choice, (recipe,), array)))
+    scales = _scales(device, recipe, array, checked_importance(importance))
+    return qparams_from(recipe.scaling(device, scales))
 
 
 @eager
 def quantize_dynamic(
-    x: ArrayLike[ArrayT], scheme: Scheme, *, seed: Integer | None = None
+    x: ArrayLike[ArrayT],
+    scheme: Scheme,
+    *,
+    importance: Operand | None = None,
+    hessian: Operand | HasHessian | None = None,
+    seed: Integer | None = None,
 ) -> Quantized[ArrayT]:
     """`quantize` with `choose_qparams(x, scheme)`, reading `x` once if its blocks fit in cache.
 
-    Returns `Quantized(codes, qparams)`. Raises what `choose_qparams` raises.
+    `importance` is for the choice, and `hessian` for the codes. Its diagonal is the default
+    `importance`. Returns `Quantized(codes, qparams)`. Raises what those two functions raise.
 
     >>> codes, qp = nq.quantize_dynamic([0.0, 1.2, 127.5], nq.Scheme("int8"))
     >>> codes, float(qp.scale)
     (array([-128, -126,  127], dtype=int8), 0.5)
     """
     (device, array), recipe = take_typed("x", x, COMPUTE_DTYPE), recipe_of(scheme)
-    results = _run_dynamic(recipe.rule.quantize, recipe, device, array, seed)
+    step = recipe.rule.quantize
+    results = _run_dynamic(step, recipe, device, array, importance, hessian, seed)
     return Quantized(device.export(results[0]), qparams_from(recipe.scaling(device, results[1:])))
 
 
 @eager
 def fake_quantize_dynamic(
-    x: ArrayLike[ArrayT], scheme: Scheme, *, seed: Integer | None = None, out: Out[ArrayT] = None
+    x: ArrayLike[ArrayT],
+    scheme: Scheme,
+    *,
+    importance: Operand | None = None,
+    hessian: Operand | HasHessian | None = None,
+    seed: Integer | None = None,
+    out: Out[ArrayT] = None,
 ) -> ArrayT:
     """`fake_quantize` with `choose_qparams(x, scheme)`, fused like `quantize_dynamic`.
 
-    The result has the dtype of `x`, and `out` may be `x`. Raises what `choose_qparams` raises.
+    The result has the dtype of `x`, and `out` may be `x`. For the rest, see `quantize_dynamic`.
 
     >>> nq.fake_quantize_dynamic([0.0, 1.2, 127.5], nq.Scheme("int8"))
     array([  0. ,   1. , 127.5])
     """
-    source, recipe = Source("x", x), recipe_of(scheme)
-    step = recipe.rule.round_trip
+    source = Source("x", x, keep_order=hessian is None)
+    step = (recipe := recipe_of(scheme)).rule.round_trip
     y = None if out is None else source.result(source.array.dtype, out)
-    return source.deliver(_run_dynamic(step, recipe, source.device, source.array, seed, y)[0], out)
+    results = _run_dynamic(step, recipe, source.device, source.array, importance, hessian, seed, y)
+    return source.deliver(results[0], out)
 
 
 def _run_dynamic(
-    step: RuleStep, recipe: Recipe, device: Device, x: Array, seed: Integer | None, y: Array = None
+    step: RuleStep,
+    recipe: Recipe,
+    device: Device,
+    x: Array,
+    importance: Any,
+    hessian: Any,
+    seed: Integer | None,
+    y: Array = None,
 ) -> tuple[Array, ...]:
     """The step's result, which is `y` if that is given, and then the fields of `Scales`."""
     key = key_for(step, seed, device) if seed is not None or recipe.rule.is_random else None
-    if not recipe.clip_search:
+    if importance is None and hessian is None and not recipe.clip_search:
         return device.perform(plan_dynamic, (step, recipe, y is None), x, y, key)
-    scales = search_clipping(device, recipe, x)
-    dtype = recipe.rule.format.dtype if isinstance(step, Quantize) else None
-    return apply_step(step, recipe.scaling(device, scales), device, x, seed, dtype, y), *scales
+    if feedback := checked_hessian(hessian):
+        feedback.check_fits(device, x)
+    scales = _scales(device, recipe, x, checked_importance(importance, feedback))
+    scaling = recipe.scaling(device, scales)
+    dtype = recipe.rule.format.dtype if isinstance(step, Quantize) else x.dtype
+    if feedback:
+        # The sweep must foresee the noise that the codes will get.
+        seed = fixed_seed(seed, qparams_from(scaling))
+        x = targets_for(device, x, scaling, feedback, key_for(step, seed, device))
+    return apply_step(step, scaling, device, x, seed, dtype, y), *scales
+
+
+def _scales(device: Device, recipe: Recipe, x: Array, importance: np.ndarray | None) -> Scales:
+    if importance is not None:
+        return search_weighted(device, recipe, x, importance)
+    if recipe.clip_search:
+        return search_clipping(device, recipe, x, recipe.clip_search)
+    return device.perform(plan_choice, (recipe,), x)

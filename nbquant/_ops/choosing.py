@@ -7,6 +7,7 @@ import numpy as np
 from nbquant._arithmetic.clipping import Candidate, KeepBetter, SquaredError
 from nbquant._arithmetic.elementwise import Quantize, RuleStep
 from nbquant._arithmetic.equation import BlockScale, Shared
+from nbquant._arithmetic.ranges import LONGEST_TILE, Given, RangeSearch, Rows, trials
 from nbquant._arithmetic.scales import ChooseTensorScale, Choosing
 from nbquant._arithmetic.statistics import Extremes, KeysToFloats, LargestMagnitude
 from nbquant._arithmetic.step import as_operand
@@ -17,8 +18,9 @@ from nbquant._base.blocks import Granularity, Grid, Order, Shape, grid_of
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32
 from nbquant._interop.arrays import per_block, plan_per_block
 from nbquant._ops.apply import raw_bits
-from nbquant._values.recipe import Recipe
-from nbquant._values.rule import checked_rule
+from nbquant._ops.importance import relative_importance
+from nbquant._values.recipe import DEFAULT_STEPS, Recipe
+from nbquant._values.rule import Rule, checked_rule
 from nbquant._values.scaling import Scales
 
 
@@ -70,7 +72,45 @@ def plan_from_range(planner: Planner, recipe: Recipe, lo: Slot, hi: Slot) -> Sca
     return scales
 
 
-def search_clipping(device: Device, recipe: Recipe, x: Array) -> Scales:
+def search_weighted(device: Device, recipe: Recipe, x: Array, importance: np.ndarray) -> Scales:
+    """Keeps, for each block, the range that gives the least error with the columns so weighted."""
+    if not x.ndim:
+        raise ValueError("x must have at least one axis for importance, not shape ()")
+    *across, length = recipe.granularity.lengths(x.shape)
+    weights = relative_importance(importance, x.shape[-1], length, recipe.rule.format.bits)
+    x, steps = device.dense(x), recipe.clip_search or DEFAULT_STEPS
+    if not x.size:
+        return device.perform(plan_choice, (recipe,), x)
+    if all(1 in pair for pair in zip(across, x.shape, strict=False)):
+        tried = trials(recipe.choose, steps)
+        return device.perform(_plan_in_rows, (recipe,), x, *map(device.upload, (weights, tried)))
+    # The integer sums of `SquaredError` are finest, and still safe, if weights average 1.
+    starts = np.arange(0, weights.size, length or weights.size)
+    counts = np.diff(starts, append=weights.size)
+    weights /= np.repeat(np.add.reduceat(weights, starts) / counts, counts)
+    each = device.dense(device.upload(np.broadcast_to(weights, x.shape)))
+    return search_clipping(device, recipe, x, steps, each)
+
+
+def _plan_in_rows(
+    planner: Planner, recipe: Recipe, x: Slot, importance: Slot, tried: Slot
+) -> Scales:
+    grid, dtype, width = grid_of(x.shape, recipe.granularity), COMPUTE_DTYPE[x.dtype], x.shape[-1]
+    length = min(recipe.granularity.lengths(x.shape)[-1] or width, width)
+    tensor_scale, *statistics = _plan_statistics(planner, recipe, None, x)
+    scales, rule = _empty_scales(planner, recipe, grid.scale_shape, tensor_scale), _judge(recipe)
+    tile = min(1 << (length - 1).bit_length(), LONGEST_TILE)
+    search = RangeSearch(recipe.choose, rule.method, dtype, tile, length > tile)
+    numbers = recipe.limits(dtype), rule.operands(planner, dtype)
+    given = Given(importance, tried, tried.shape[0], tuple(statistics), tensor_scale, *numbers)
+    operands = x, Rows(width, length, grid.block_shape[-1]), given, *_chosen(scales)
+    planner.run_items(search, operands, x.size // width, width * tried.shape[0])
+    return scales
+
+
+def search_clipping(
+    device: Device, recipe: Recipe, x: Array, steps: int, weights: Array | None = None
+) -> Scales:
     """Keeps, for each block, the fraction of its range that gives the least squared error.
 
     Each attempt is a call of its own, so that its arrays do not outlive it.
@@ -81,10 +121,11 @@ def search_clipping(device: Device, recipe: Recipe, x: Array) -> Scales:
 
     def attempt(kept: float) -> tuple[Array, ...]:
         fraction = as_operand(kept, FLOAT32)
-        return device.perform(_plan_attempt, settings, x, fraction, tensor_scale, *statistics)
+        operands = x, weights, fraction, tensor_scale, *statistics
+        return device.perform(_plan_attempt, (*settings, weights is None), *operands)
 
     best = attempt(1.0)
-    for kept in np.linspace(1.0, 0.5, recipe.clip_search + 1)[1:]:
+    for kept in np.linspace(1.0, 0.5, steps + 1)[1:]:
         device.map(Job(KeepBetter(), (*best, *attempt(kept)), best))
     grid = grid_of(x.shape, recipe.granularity, order)
     scale, *zero = (per_block(chosen, grid, order) for chosen in best[1:])
@@ -102,7 +143,9 @@ def _plan_attempt(
     planner: Planner,
     recipe: Recipe,
     order: Order,
+    is_unweighted: bool,
     x: Slot,
+    weights: Slot,
     kept: Slot,
     tensor_scale: Slot | None,
     *statistics: Slot,
@@ -111,13 +154,17 @@ def _plan_attempt(
     grid, dtype = grid_of(x.shape, recipe.granularity, order), COMPUTE_DTYPE[x.dtype]
     scales = _empty_scales(planner, recipe, (grid.blocks,), tensor_scale)
     planner.map(_choosing(recipe, scales, dtype, kept)._replace(inputs=statistics))
-    # Stochastic rounding is judged by nearest rounding, so that the choice needs no seed.
-    rounding = "nearest_even" if recipe.rule.rounding == "stochastic" else recipe.rule.rounding
-    rule = checked_rule(recipe.rule.format, rounding, recipe.rule.arithmetic, True)
+    rule, inputs = _judge(recipe), (x,) if is_unweighted else (x, weights)
     per_block = Candidate(scales.block, scales.zero, statistics[0], statistics[-1])
     operands = rule.operands(planner, dtype)
-    job = Job(SquaredError(rule.method), (x,), (), per_block, Shared(tensor_scale), operands)
+    job = Job(SquaredError(rule.method), inputs, (), per_block, Shared(tensor_scale), operands)
     return *planner.run(job, grid), *_chosen(scales)
+
+
+def _judge(recipe: Recipe) -> Rule:
+    """Stochastic rounding is judged by nearest rounding, so that the choice needs no seed."""
+    rounding = "nearest_even" if recipe.rule.is_random else recipe.rule.rounding
+    return checked_rule(recipe.rule.format, rounding, recipe.rule.arithmetic, True)
 
 
 def _choosing(recipe: Recipe, scales: Scales, dtype: np.dtype, kept: Slot | None = None) -> Job:

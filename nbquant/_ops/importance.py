@@ -6,15 +6,18 @@ import numpy as np
 
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INTEGERS
 from nbquant._interop.arrays import take_typed
-from nbquant._layouts.layout import Layout
+from nbquant._ops.hessian import Hessian
 
 #: The least that a column counts beside the most important of its block, for codes of 4 bits. It is
-#: four times as much for each further bit, so that no column is given up for the last of a step.
+#: four times as much for each further bit up to 8, so that no column is given up for the last
+#: of a step.
 _LEAST = 2.0**-20
 
 
-def checked_importance(importance: Any) -> np.ndarray:
-    """As float64, on the host."""
+def checked_importance(importance: Any, hessian: Hessian | None = None) -> np.ndarray | None:
+    """As float64, on the host. If it is None, that of any Hessian takes its place."""
+    if importance is None:
+        return None if hessian is None else hessian.importance
     device, array = take_typed("importance", importance, (*COMPUTE_DTYPE, *INTEGERS))
     if array.ndim != 1:
         raise ValueError(f"importance must have one axis, not shape {array.shape}")
@@ -26,14 +29,18 @@ def checked_importance(importance: Any) -> np.ndarray:
     return array
 
 
-def relative_importance(importance: np.ndarray, columns: int, layout: Layout) -> np.ndarray:
+def relative_importance(
+    importance: np.ndarray, columns: int, block: int | None, bits: int
+) -> np.ndarray:
     """Beside the largest in each block, as float32, so that no sum overflows or vanishes."""
     if importance.size != columns:
         raise ValueError(
             f"importance must have a number for each of {columns} columns, not {importance.size}"
         )
-    blocks = importance.reshape(-1, layout.block or columns)
+    length = min(block or columns, columns) or 1
+    blocks = np.pad(importance, (0, -columns % length)).reshape(-1, length)
     largest = blocks.max(1, keepdims=True)
     with np.errstate(under="ignore"):
         shares = np.divide(blocks, largest, out=np.ones_like(blocks), where=largest > 0)
-    return np.maximum(shares, _LEAST * 4.0 ** (layout.code_bits - 4)).astype(FLOAT32).ravel()
+    least = _LEAST * 4.0 ** (min(bits, 8) - 4)
+    return np.maximum(shares, least).astype(FLOAT32).ravel()[:columns]

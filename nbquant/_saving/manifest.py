@@ -14,6 +14,7 @@ from nbquant._base.eager import eager
 from nbquant._base.printable import one_line_errors
 from nbquant._interop.arrays import take, take_typed
 from nbquant._observers.histogram import HistogramObserver
+from nbquant._observers.inputs import InputObserver
 from nbquant._observers.observer import MinMaxObserver, MovingAverageObserver, Observer, options_of
 from nbquant._ops.quantized import Packed, Quantized
 from nbquant._saving.archive import Reader, Writer, reading
@@ -24,8 +25,8 @@ from nbquant._values.scheme import Scheme
 
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
-#: The format version that introduced `Packed`.
-_PACKED_VERSION = 2
+#: The format versions that introduced `Packed` and `InputObserver`.
+_PACKED_VERSION, _INPUTS_VERSION = 2, 3
 _OBSERVERS: dict[str, type[Observer]] = {
     kind.__name__: kind for kind in (MinMaxObserver, MovingAverageObserver, HistogramObserver)
 }
@@ -128,6 +129,10 @@ def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
     if type(value) in _OBSERVERS.values():
         state = parts(scheme=value.scheme, **value.state_dict())
         return {"type": kind, "options": options_of(value), "parts": state}
+    if type(value) is InputObserver:
+        writer.require(_INPUTS_VERSION)
+        options = value.__getstate__()
+        return {"type": kind, "parts": parts(**options.pop("state")), "options": options}
     device, array = take(repr(name), value)
     if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
         raise TypeError(
@@ -182,5 +187,7 @@ def _rebuild(reader: Reader, entry: dict[str, Any]) -> Any:
         return QParams.from_stored(format_from(**entry["format"]), **parts, **options)
     if kind == "Scheme":
         return Scheme(format_from(**entry["format"]), **options)
+    if kind == "InputObserver":
+        return InputObserver(**options).load_state_dict(parts)
     observer = _OBSERVERS[checks.choice("an observer's type", kind, _OBSERVERS)]
     return observer(parts.pop("scheme"), **options).load_state_dict(parts)

@@ -18,6 +18,8 @@ from nbquant._base.formats import Int
 from nbquant._values.rule import Rule
 from nbquant._values.scaling import Scales, Scaling
 
+#: The ranges that a search tries between the whole and half of it, unless a scheme names a number.
+DEFAULT_STEPS = 20
 _SMALLEST_NORMAL = 2.0**-126
 
 

@@ -25,7 +25,7 @@ from nbquant._base.typing import (
     ScaleRule,
 )
 from nbquant._values.qparams import SCALE_FORMATS
-from nbquant._values.recipe import Recipe, shared_recipe
+from nbquant._values.recipe import DEFAULT_STEPS, Recipe, shared_recipe
 from nbquant._values.rule import checked_rule
 
 
@@ -111,7 +111,7 @@ class Scheme:
         if not isinstance(tensor_scale, bool):
             tensor_scale = checks.positive_float32("tensor_scale", tensor_scale)
         if isinstance(clip_search, bool):
-            clip_search = 20 * clip_search
+            clip_search = DEFAULT_STEPS * clip_search
         self.__dict__.update(
             Granularity.checked(axis, block)._asdict(),
             format=format,
