@@ -76,7 +76,7 @@ class _Own(Algebra):
 
     def of(self, array: Array) -> Matrix:
         is_host = self.device.is_host
-        return self.device.export(np.require(array, requirements="CAW") if is_host else array)
+        return self.device.export(np.require(array, requirements=["C", "A", "W"]) if is_host else array)
 
     def array(self, matrix: Matrix) -> Array:
         return self.device.dense(take("a product", matrix)[1])

@@ -100,6 +100,13 @@ def reduce_chunks(
     return list(zip(map(_index, by_blocks), merged, strict=True))
 
 
+def reduce_rows(function: Callable[..., Any], merge: Callable[[Any, Any], Any], x: Any) -> Any:
+    """Computes `function` of chunks of whole rows, and merges all the results."""
+    check_call("x", x)
+    chunks = (x.rechunk({-1: -1}) if x.ndim else x).to_delayed().flat
+    return _merge_tree(merge, [dask.delayed(function)(chunk) for chunk in chunks]).compute()
+
+
 def _merge_tree(merge: Callable[[Any, Any], Any], results: list[Any]) -> Any:
     while len(results) > 1:
         groups = (results[i : i + _FAN_IN] for i in range(0, len(results), _FAN_IN))

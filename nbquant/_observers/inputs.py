@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from nbquant._base import checks
-from nbquant._base.blocks import TENSOR
 from nbquant._base.eager import eager
 from nbquant._base.typing import Operand
 from nbquant._interop.arrays import Source, lazy_version
@@ -49,10 +48,9 @@ class InputObserver(HasHessian):
         Raises `ValueError` if `x` has another number of features than before.
         """
         if lazy := lazy_version(x):
-            lazy.check_call("x", x)
-            measure = functools.partial(_moments, self._has_hessian)
-            whole_rows = x.rechunk({-1: -1}) if x.ndim else x
-            ((_, batch),) = lazy.reduce_chunks(measure, Moments.plus, whole_rows, TENSOR)
+            batch = lazy.reduce_rows(
+                functools.partial(_moments, self._has_hessian), Moments.plus, x
+            )
         else:
             batch = _moments(self._has_hessian, x)
         with self._locks.setdefault(os.getpid(), threading.Lock()):

@@ -20,6 +20,7 @@ from nbquant.checkpoint._floats import float_model
 from nbquant.checkpoint._modules import Architecture, module_of
 from nbquant.checkpoint._request import Request
 from nbquant.checkpoint._schemes import GroupSize, Options
+from nbquant.checkpoint._selecting import select
 from nbquant.checkpoint._source import CONFIG, open_source, side_files
 from nbquant.checkpoint._summary import Parts, Summary, count_in
 from nbquant.checkpoint._tensor import Tensor
@@ -90,7 +91,7 @@ def compress(
         raise ValueError(f"{source} is a single file: give the folder with the model's {CONFIG}")
     path = model.folder / CONFIG
     tensors, config = float_model(model, read_json(path, CONFIG_LIMITS), path)
-    selection = _selection.select(tensors, Architecture(config), request)
+    selection = select(tensors, Architecture(config), request)
     plan = _plan.plan(selection, request, (model.folder / "modules.json").exists())
     companions = side_files(model.folder)
     for path in companions:
