@@ -19,7 +19,9 @@ EXTRAS = {
     "dask": ["dask"],
     "checkpoint": ["hub"],
     "_gguf": ["gguf"],
+    "_running": ["calibration"],
     "plot": ["plot"],
+    "kl_plot": ["plot"],
 }
 
 
@@ -57,7 +59,8 @@ def imported_by(source):
 
 def declared(extra):
     requirements = PROJECT["dependencies"] + PROJECT["optional-dependencies"].get(extra, [])
-    return {re.match(r"[\w-]+", requirement)[0].replace("-", "_") for requirement in requirements}
+    names = {re.match(r"[\w-]+", requirement)[0].replace("-", "_") for requirement in requirements}
+    return names.union(*map(declared, re.findall(r"nbquant\[(\w+)\]", " ".join(requirements))))
 
 
 def test_every_import_is_declared():

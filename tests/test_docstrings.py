@@ -47,7 +47,12 @@ PUBLIC = public_definitions()
 @pytest.mark.parametrize("path", PUBLIC)
 def test_examples(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if path.startswith("nbquant.checkpoint."):
+    if path.removeprefix("nbquant.checkpoint.") in ("evaluate", "Evaluation", "Score"):
+        from tests.running.models import save_model, write_text
+
+        save_model(tmp_path / "model", num_hidden_layers=1)
+        write_text(tmp_path / "text.txt")
+    elif path.startswith("nbquant.checkpoint."):
         write_model(tmp_path / "model")
     value, report, runner = PUBLIC[path], [], doctest.DocTestRunner(verbose=False)
     members = vars(value).items() if inspect.isclass(value) else ()

@@ -67,6 +67,8 @@ class Text:
             line, place = file.readline(_LINE_LIMITS.size + 1), f"line {number} of {self.path}"
             if not line:
                 return
+            if "\0" in line:
+                raise UnicodeError("it has a NUL character")
             if not line.strip():
                 continue
             _LINE_LIMITS.check(place, line.encode())
@@ -83,11 +85,19 @@ class Text:
 def _document(value: Any) -> str | Chat:
     match value:
         case {"messages": list(messages)} | list(messages):
-            if not all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in messages):
-                raise ValueError("each message needs a role")
+            if not all(map(_is_message, messages)):
+                raise ValueError("each message needs a role and a content")
             return messages
         case str(text) | {"text": str(text)}:
             return text
         case dict():
             raise ValueError(f"it has the keys {list(value)[:10]}, and no text or list of messages")
     raise ValueError(f"it is {json.dumps(value)[:40]}")
+
+
+def _is_message(value: Any) -> bool:
+    """A template renders a content that is missing as nothing."""
+    match value:
+        case {"role": str(), "content": _} | {"role": str(), "tool_calls": _}:
+            return True
+    return False

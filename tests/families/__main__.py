@@ -1,4 +1,7 @@
-"""Tries `compress` on a tiny model of every family, and checks or writes the table of families."""
+"""Tries `compress` on a tiny model of every family, and checks or writes the table of families.
+
+`blockwise` checks instead that each causal language model runs right one block at a time.
+"""
 
 import argparse
 import importlib
@@ -18,14 +21,18 @@ _SWEEPS = {"transformers": "tests.families.sweep", "vllm": "tests.families.vllm_
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.families", description=__doc__)
-    parser.add_argument("runtime", choices=_SWEEPS)
+    parser.add_argument("runtime", choices=[*_SWEEPS, "blockwise"])
     parser.add_argument("types", nargs="*", help="model types to run anew, among the last results")
     parser.add_argument(
         "--learn", action="store_true", help="write the table, instead of checking it"
     )
     parser.add_argument("--resume", action="store_true", help="keep the results of the last run")
     arguments = parser.parse_intermixed_args()
-    versions = tables.versions(arguments.runtime, "transformers", "compressed-tensors")
+    is_blockwise = arguments.runtime == "blockwise"
+    if is_blockwise and arguments.learn:
+        parser.error("blockwise has no table to learn")
+    packages = ["torch"] if is_blockwise else [arguments.runtime, "compressed-tensors"]
+    versions = tables.versions(packages[0], "transformers", *packages[1:])
     folder = Path(".cache", "families", "-".join([arguments.runtime, *versions.values()]))
     if not (arguments.resume or arguments.types):
         shutil.rmtree(folder, ignore_errors=True)
@@ -33,6 +40,16 @@ def main():
         (folder / f"{model_type}.json").unlink(missing_ok=True)
 
     _keep_libraries_quiet()
+    if is_blockwise:
+        faults = importlib.import_module("tests.families.blockwise").run(folder)
+    else:
+        faults = _sweep(arguments, folder)
+    print(*faults, ", ".join(f"{name} {version}" for name, version in versions.items()), sep="\n")
+    return bool(faults)
+
+
+def _sweep(arguments, folder):
+    """Returns a line for each fault."""
     if arguments.runtime == "vllm":
         _prepare_for_vllm()
     results, facts = importlib.import_module(_SWEEPS[arguments.runtime]).run(folder)
@@ -41,9 +58,7 @@ def main():
     faults = [
         f"{name}: the table is out of date" for name in tables.outdated(arguments.runtime, facts)
     ]
-    faults += _report(results)
-    print(*faults, ", ".join(f"{name} {version}" for name, version in versions.items()), sep="\n")
-    return bool(faults)
+    return faults + _report(results)
 
 
 def _keep_libraries_quiet():

@@ -55,9 +55,11 @@ class Blockwise:
         family = family_of(self.model.config.to_dict())
         #: `unused` are the tensors for which the model has no place.
         found, self.unused = fillings(self.model, tensors, family)
-        for name, filling in found.items():
-            number = name.removeprefix(f"{prefix}.").partition(".")[0]
-            self._stages[int(number) if name.startswith(f"{prefix}.") else ENDS].append(filling)
+        for filling, names in found.items():
+            stage, *others = {_stage_of(name, prefix) for name in names}
+            if others:
+                raise ValueError(f"{CANNOT_RUN}: its blocks share {filling.tensor.name}")
+            self._stages[stage].append(filling)
         #: What stands for the rest of a block's result. None if that is only the hidden state.
         self._others: list[object] | None = None
         #: Whether `logits` computes only the positions that are asked for.
@@ -181,6 +183,11 @@ def _skeleton(folder: Path, device: torch.device) -> Any:
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device))
     return model.eval()
+
+
+def _stage_of(name: str, prefix: str) -> int:
+    is_in_block = name.startswith(f"{prefix}.")
+    return int(name.removeprefix(f"{prefix}.").partition(".")[0]) if is_in_block else ENDS
 
 
 def _is_for_another_task(architecture: str) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from nbquant.checkpoint._running.blockwise import ENDS, Batch, Blockwise
-from nbquant.checkpoint._running.errors import enough_memory, quietly
+from nbquant.checkpoint._running.errors import CANNOT_RUN, as_refusal, enough_memory, quietly
 from nbquant.checkpoint._running.sameness import check_same_config, check_same_tensors
 from nbquant.checkpoint._running.samples import samples_of
 from nbquant.checkpoint._scored_model import ScoredModel, compared, open_original, open_quantized
@@ -72,7 +72,8 @@ class Comparison:
                 "or less"
             )
         check_same_config(model.folder, source.folder)
-        runner = Blockwise(source.folder, model.tensors)
+        # Its own config differs at most in whether the head is tied.
+        runner = Blockwise(model.folder, model.tensors)
         check_same_tensors(runner, self._runners[0])
         return runner
 
@@ -85,7 +86,8 @@ def _through_blocks(
     for block in range(len(runner.blocks)):
         with runner.loaded(block):
             for index, batch in enumerate(batches):
-                batches[index] = runner.through(block, batch)
+                with as_refusal(CANNOT_RUN):
+                    batches[index] = runner.through(block, batch)
                 step()
     return [Batch(batch.tokens, batch.hidden, []) for batch in batches]
 

@@ -7,6 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from nbquant.checkpoint._experts import find_stacks
 from nbquant.checkpoint._families import Family, endings
@@ -41,24 +43,28 @@ class Filling:
 
 def fillings(
     model: Any, tensors: Sequence[Tensor], family: Family
-) -> tuple[dict[str, Filling], list[Tensor]]:
-    """By the parameter's first name, and the tensors that are left over.
+) -> tuple[dict[Filling, list[str]], list[Tensor]]:
+    """Each with the names of its places, and the tensors that are left over.
 
     Raises `ValueError` if the tensors lack a parameter.
     """
     stacks = {stack.whole: stack.layers for stack in find_stacks(tensors, family)}
-    stored = _by_loaded_name([*tensors, *stacks], family)
+    stored = _by_loaded_name([*tensors, *stacks], family, model)
     named: dict[int, dict[str, Tensor | None]] = {}
     state = model.state_dict(keep_vars=True)
     for name, parameter in state.items():
         own = next(filter(None, map(stored.get, _aliases(name))), None)
         named.setdefault(id(parameter), {})[name] = own
+    used = {tensor for tied in named.values() for tensor in tied.values() if tensor}
+    used.update(layer for whole in used & stacks.keys() for layer in stacks[whole])
+    unused = [tensor for tensor in tensors if tensor not in used]
     found = {}
     for tied in named.values():
         parameter = state[first := next(iter(tied))]
         if not any(tied.values()):
-            if not parameter.is_meta:
-                continue  # A buffer that the model computes itself.
+            # The model has a default for a buffer, but not if it may be stored under another name.
+            if not parameter.is_meta and all(t.shape != parameter.shape for t in unused):
+                continue
             raise ValueError(f"{CANNOT_RUN}: none of its tensors is known to be {first}")
         for tensor, names in _sharing(tied).items():
             if (shape := tuple(parameter.shape)) != tensor.shape:
@@ -68,10 +74,8 @@ def fillings(
                 )
             paths = (name.rpartition(".") for name in names)
             places = [(model.get_submodule(module), own) for module, _, own in paths]
-            found[names[0]] = Filling(places, tensor, stacks.get(tensor, ()))
-    used = {tensor for tied in named.values() for tensor in tied.values() if tensor}
-    used.update(layer for whole in used & stacks.keys() for layer in stacks[whole])
-    return found, [tensor for tensor in tensors if tensor not in used]
+            found[Filling(places, tensor, stacks.get(tensor, ()))] = names
+    return found, unused
 
 
 def _sharing(tied: dict[str, Tensor | None]) -> dict[Tensor, list[str]]:
@@ -85,9 +89,14 @@ def _sharing(tied: dict[str, Tensor | None]) -> dict[Tensor, list[str]]:
     return names
 
 
-def _by_loaded_name(tensors: Sequence[Tensor], family: Family) -> dict[str, Tensor]:
-    renamed = {_without_prefix(family.loaded_name(tensor.name)): tensor for tensor in tensors}
-    return renamed | {_without_prefix(tensor.name): tensor for tensor in tensors}
+def _by_loaded_name(tensors: Sequence[Tensor], family: Family, model: Any) -> dict[str, Tensor]:
+    """Under each name that a tensor may get. transformers' own choice prevails.
+
+    Its conversions that split or join tensors are left out, so those parameters are not found.
+    """
+    renamings = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightRenaming)]
+    ways = family.loaded_name, str, lambda name: rename_source_key(name, renamings, [])[0]
+    return {_without_prefix(rename(tensor.name)): tensor for rename in ways for tensor in tensors}
 
 
 def _without_prefix(name: str) -> str:
