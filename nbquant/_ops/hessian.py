@@ -7,7 +7,7 @@ import numpy as np
 from nbquant._arithmetic.feedback import Factor
 from nbquant._backend.device import Device
 from nbquant._backend.job import Array
-from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT64, INT64
+from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
 from nbquant._interop.algebra import Algebra, Matrix, algebra_of
 from nbquant._interop.arrays import check_same_device, take_typed
 
@@ -52,11 +52,22 @@ class Hessian:
             self._factors[dtype] = self._factored(algebra, dtype)
         return self._factors[dtype]
 
+    def uncompensated_shares(self) -> np.ndarray:
+        with (algebra := algebra_of(self._device)).settings():
+            factor = self.factor(algebra, FLOAT32)
+        pivots, damping, places = map(
+            self._device.download, (factor.pivots, factor.damping, factor.places)
+        )
+        return pivots[places] / (self.importance / self._unit + damping[places])
+
+    @property
+    def _unit(self) -> float:
+        return float(self.importance.max()) or 1.0
+
     def _factored(self, algebra: Algebra, dtype: np.dtype) -> Factor:
         columns = np.argsort(self.importance, kind="stable").astype(INT64)
-        unit = float(self.importance.max()) or 1.0
-        shares = self.importance[columns] / unit
-        matrix = self._arranged(algebra, columns, unit, dtype)
+        shares = self.importance[columns] / self._unit
+        matrix = self._arranged(algebra, columns, dtype)
         for attempt in range(_ATTEMPTS):
             damping = 10**attempt * (self._damping * shares + _FLOOR * (shares.mean() or 1.0))
             lower = algebra.cholesky(matrix + algebra.xp.diag(algebra.put(damping.astype(dtype))))
@@ -67,12 +78,10 @@ class Hessian:
                 return Factor(algebra.array(lower / roots), *map(algebra.device.upload, vectors))
         raise ValueError("hessian must be positive semi-definite, as a mean of outer(x, x) is")
 
-    def _arranged(
-        self, algebra: Algebra, columns: np.ndarray, unit: float, dtype: np.dtype
-    ) -> Matrix:
+    def _arranged(self, algebra: Algebra, columns: np.ndarray, dtype: np.dtype) -> Matrix:
         """Symmetric, which changes no row's cost, and near 1, so that nothing overflows."""
         own, order = algebra.of(self._matrix), algebra.put(columns.astype(np.int32))
-        root = unit**0.5
+        root = self._unit**0.5
         halves = algebra.cast(own, np.promote_types(COMPUTE_DTYPE[self._matrix.dtype], dtype))
         halves = algebra.cast(halves[order] / root / (2 * root), dtype).T[order]
         return halves + halves.T
@@ -88,6 +97,11 @@ class HasHessian:
 
     def _hessian(self) -> Hessian:
         raise NotImplementedError
+
+
+def uncompensated_shares(inputs: HasHessian) -> np.ndarray:
+    """For each column, how much of the cost of its rounding is left after error feedback."""
+    return inputs._hessian().uncompensated_shares()  # noqa: SLF001
 
 
 def checked_hessian(value: Any) -> Hessian | None:
