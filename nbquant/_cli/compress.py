@@ -3,16 +3,29 @@
 import argparse
 import re
 
-from nbquant._cli.common import Once, add_scheme_options, progress_bar, swallowed_by_ignore
+from nbquant._cli.common import (
+    Once,
+    add_sample_options,
+    add_scheme_options,
+    progress_bar,
+    swallowed_by_ignore,
+)
 from nbquant._cli.summary import describe
 from nbquant.checkpoint._compress import SHARD_SIZE, compress
 from nbquant.checkpoint._gguf_request import DEFAULT_MIX, MIXES
 from nbquant.checkpoint._request import SCHEMES
+from nbquant.checkpoint._text import CALIBRATION_SAMPLES
 
 _EXAMPLES = """\
 examples:
   int4 in groups, from the Hub
     nbquant compress HuggingFaceTB/SmolLM2-135M-Instruct smol-int4
+
+  Closer to the source, by running it on a text
+    nbquant compress my-model out --calibration text.txt
+
+  The best model that fits a size
+    nbquant compress my-model out.gguf --calibration text.txt --size 4GB
 
   The embedding too, with zero points
     nbquant compress my-model out --embeddings int4 --asymmetric
@@ -47,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--scheme",
         action=Once,
         metavar="NAME",
-        help=f"{', '.join(SCHEMES)} (default: int4). "
+        help=f"{', '.join(SCHEMES)} (default: int4), or with options as in int4-g64-asym. "
         f"For a .gguf file: {', '.join(MIXES)} (default: {DEFAULT_MIX})",
     )
     add_scheme_options(parser)
@@ -70,6 +83,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--activations",
         action="store_true",
         help="with int8 or fp8, have the runtime quantize each layer's input, token by token",
+    )
+    parser.add_argument(
+        "--calibration",
+        action=Once,
+        metavar="TEXT",
+        help="run a causal language model on this UTF-8 file, or .jsonl of texts or chat messages, "
+        "and quantize each layer for the inputs that it gets",
+    )
+    add_sample_options(parser, str(CALIBRATION_SAMPLES))
+    parser.add_argument(
+        "--size",
+        action=Once,
+        type=_byte_count,
+        metavar="SIZE",
+        help="with --calibration, choose each tensor's scheme for the best model whose weights "
+        "take at most this much, such as 114MB or 4.5GB",
     )
     parser.add_argument(
         "--imatrix",
@@ -109,6 +138,10 @@ def run(arguments: argparse.Namespace) -> None:
             layer=arguments.layer,
             embeddings=arguments.embeddings,
             activations=arguments.activations,
+            calibration=arguments.calibration,
+            samples=arguments.samples,
+            sample_length=arguments.sample_length,
+            size=arguments.size,
             imatrix=arguments.imatrix,
             revision=arguments.revision,
             shard_size=arguments.shard_size,

@@ -1,9 +1,10 @@
 """What `nbquant compress` prints."""
 
 import re
+import shlex
 
 from nbquant._base.printable import printable
-from nbquant._cli.common import table
+from nbquant._cli.common import size_text, table
 from nbquant.checkpoint import Summary
 
 _WORST_LAYERS = 5
@@ -13,20 +14,45 @@ def describe(summary: Summary, out: str) -> str:
     before, after = summary.bytes_before, summary.bytes_after
     reasons = set(summary.kept.values())
     storages = [part for part in summary.parts if part not in reasons]
-    worst = sorted(summary.snr_db.items(), key=lambda layer: layer[1])[:_WORST_LAYERS]
+    schemes = (
+        f"{len(storages)} schemes" if summary.options and storages[1:] else "; ".join(storages)
+    )
     lines = [
-        f"Compressed {len(summary.snr_db)} layers ({'; '.join(storages)}) into {out}",
-        f"{_size(before)} -> {_size(after)} ({after / before:.0%}), "
+        f"Compressed {len(summary.snr_db)} layers ({schemes}) into {out}",
+        f"{size_text(before)} -> {size_text(after)} ({after / before:.0%}), "
         f"{summary.bits_per_weight:.2f} bits per weight, in {summary.seconds:.1f} s",
         "",
-        "Worst layers, by signal-to-noise ratio:",
-        *table([[f"  {module}", f"{snr_db:.1f} dB"] for module, snr_db in worst]),
+        *(
+            _of_calibration(summary, *summary.calibration)
+            if summary.calibration
+            else _worst(summary)
+        ),
         "",
         *_where_the_bytes_went(summary, storages),
         "",
         *_runtimes(summary),
+        *([f"{summary.advice}."] if summary.advice else []),
     ]
     return "\n".join(map(printable, lines))
+
+
+def _worst(summary: Summary) -> list[str]:
+    worst = sorted(summary.snr_db.items(), key=lambda layer: layer[1])[:_WORST_LAYERS]
+    rows = [[f"  {module}", f"{snr_db:.1f} dB"] for module, snr_db in worst]
+    return ["Worst layers, by signal-to-noise ratio:", *table(rows)]
+
+
+def _of_calibration(summary: Summary, samples: int, length: int) -> list[str]:
+    """It gives up the weights' own ratio of signal to noise, so that ranks nothing."""
+    lines = [
+        f"Calibrated on {samples:,} x {length:,} tokens. `nbquant evaluate` scores the result."
+    ]
+    if summary.expected_kl is None:
+        return lines
+    pairs = zip(summary.options[::2], summary.options[1::2], strict=True)
+    *options, last = (f"  {shlex.join(pair)}" for pair in pairs)
+    title = f"For an expected KL of {summary.expected_kl:.2g}, these options stand for --size:"
+    return [*lines, title, *(f"{option} \\" for option in options), last]
 
 
 def _where_the_bytes_went(summary: Summary, storages: list[str]) -> list[str]:
@@ -37,7 +63,7 @@ def _where_the_bytes_went(summary: Summary, storages: list[str]) -> list[str]:
     def row(part: str) -> list[str]:
         tensors, values, size = summary.parts[part]
         bits = f"{8 * size / values:.2f}" if values else "-"
-        return [f"  {part}", f"{tensors:,}", _size(size), f"{size / total:.1%}", bits]
+        return [f"  {part}", f"{tensors:,}", size_text(size), f"{size / total:.1%}", bits]
 
     lines = table(
         [
@@ -64,9 +90,3 @@ def _runtimes(summary: Summary) -> list[str]:
     for runtime, caveat in summary.caveats.items():
         lines.append(f"  {'In' if runtime in summary.loads_in else 'Not in'} {runtime}: {caveat}.")
     return lines + [f"  Not checked in {runtime}." for runtime in summary.unchecked_in]
-
-
-def _size(count: int) -> str:
-    if count >= 10**9:
-        return f"{count / 10**9:.2f} GB"
-    return f"{count / 10**6:.1f} MB" if count >= 10**6 else f"{count / 10**3:.1f} kB"

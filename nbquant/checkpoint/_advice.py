@@ -9,7 +9,25 @@ from nbquant.checkpoint._modules import (
 from nbquant.checkpoint._request import Request
 from nbquant.checkpoint._selection import STACKED, Selection
 from nbquant.checkpoint._storage import Storage
+from nbquant.checkpoint._summary import ruin_advice
 from nbquant.checkpoint._tensor import Tensor
+
+
+def advice_on_ruin(selection: Selection) -> str | None:
+    """For a checkpoint that had no calibration, if a quarter of its layers' values are at risk."""
+    coarse = {t: s for t, s in selection.layers.items() if _is_coarse(s, t.shape[1])}
+    if 4 * sum(t.size for t in coarse) <= sum(t.size for t in selection.layers):
+        return None
+    worst = min(coarse.values(), key=lambda storage: storage.scheme.format.bits)
+    name = worst.name + " with so few scales" * (worst.name == "int4")
+    return ruin_advice(
+        name, "--calibration TEXT and --asymmetric, or use int4 in groups of 128 or less"
+    )
+
+
+def _is_coarse(storage: Storage, columns: int) -> bool:
+    bits, block = storage.scheme.format.bits, storage.scheme.block
+    return bits < 4 or (bits == 4 and (block if isinstance(block, int) else columns) > 256)
 
 
 def advice_on_stacks(selection: Selection, request: Request) -> list[str]:

@@ -37,21 +37,33 @@ class GgufRequest:
     layers: list[tuple[str, str]]
     embeddings: str | None
     imatrix: str | os.PathLike[str] | None
+    #: Whether each column's importance is measured, by calibration or in the file `imatrix`.
+    has_importance: bool
 
     @classmethod
     def checked(
-        cls, scheme: Any, ignore: Any, layer: Any, embeddings: Any, imatrix: Any
+        cls,
+        scheme: Any,
+        ignore: Any,
+        layer: Any,
+        embeddings: Any,
+        imatrix: Any,
+        *,
+        is_calibrated: bool = False,
     ) -> "GgufRequest":
         name = DEFAULT_MIX if scheme is None else str(scheme).lower()
         mix = scheme_name("the scheme of a GGUF file", _ALIASES.get(name, name), MIXES)
         if not (imatrix is None or isinstance(imatrix, str | os.PathLike)):
             raise TypeError(f"imatrix must be a path or None, not {imatrix!r}")
-        if mix == "q2_k_s" and imatrix is None:
-            raise ValueError("q2_k_s loses too much without an importance file: give --imatrix")
+        has_importance = is_calibrated or imatrix is not None
+        if mix == "q2_k_s" and not has_importance:
+            raise ValueError(
+                "q2_k_s loses too much without an importance file: give --imatrix or --calibration"
+            )
         if embeddings is not None:
             embeddings = scheme_name("the embeddings' scheme", embeddings, _TYPES)
         layers = layer_schemes(layer, _TYPES, "ffn_down=q6_k")
-        request = cls(mix, strings("ignore", ignore), layers, embeddings, imatrix)
+        request = cls(mix, strings("ignore", ignore), layers, embeddings, imatrix, has_importance)
         for pattern in request.patterns:
             matches("", pattern)
         return request
@@ -74,6 +86,16 @@ def refuse_options(**is_given: bool) -> None:
     """For the options that only a compressed-tensors checkpoint has."""
     for name in filter(is_given.get, is_given):
         raise ValueError(f"--{name.replace('_', '-')} does not apply to a GGUF file")
+
+
+def check_can_be_calibrated(source: str | os.PathLike[str], imatrix: Any) -> None:
+    if imatrix is not None:
+        raise ValueError("--calibration measures the importance itself: leave out --imatrix")
+    if is_gguf_file(source):
+        raise ValueError(
+            "--calibration runs the model in transformers, and so needs its folder or its Hugging "
+            "Face name. For a GGUF source, give --imatrix"
+        )
 
 
 def check_folder_is_meant(

@@ -5,7 +5,7 @@ and their `_scales`. Every other tensor stays a float.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -13,6 +13,7 @@ import numpy as np
 
 import nbquant as nq
 from nbquant.checkpoint._distortion import Distortion
+from nbquant.checkpoint._measured import LayerInputs
 from nbquant.checkpoint._storage import Storage, store
 from nbquant.checkpoint._tensor import Tensor
 
@@ -30,13 +31,15 @@ def stacks_in(tensors: Sequence[Tensor], config: Mapping[str, Any]) -> list[Tens
     return stacks if config.get("model_type") == "gpt_oss" and all(fit) else []
 
 
-def store_stack(stack: np.ndarray, scheme: nq.Scheme) -> tuple[dict[str, np.ndarray], Distortion]:
+def store_stack(
+    stack: np.ndarray, scheme: nq.Scheme, inputs: Iterable[LayerInputs | None]
+) -> tuple[dict[str, np.ndarray], Distortion]:
     """The tensors that replace `stack`, by what follows its name, and what was lost."""
     experts, columns, rows = stack.shape
     scales = np.empty((experts, rows, columns // _BLOCK), np.uint8)
     blocks, lost = np.empty((*scales.shape, _BLOCK // 2), np.uint8), Distortion()
-    for expert, matrix in enumerate(stack):
-        stored, loss = store(np.ascontiguousarray(matrix.T), Storage.of(scheme), None)
+    for expert, (matrix, own) in enumerate(zip(stack, inputs, strict=True)):
+        stored, loss = store(np.ascontiguousarray(matrix.T), Storage.of(scheme), None, own)
         blocks[expert] = stored["weight_packed"].reshape(blocks.shape[1:])
         scales[expert] = stored["weight_scale"]
         lost += loss

@@ -1,5 +1,6 @@
 """The options of `compress` that say what to quantize and how, checked before any file is read."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from nbquant.checkpoint._schemes import PRESETS, TILES, Options
 from nbquant.checkpoint._tensor import matches
 
 SCHEMES = (*(f"int{bits}" for bits in range(2, 9)), "fp8", "mxfp8", "mxfp4", "nvfp4")
+#: A name that has its own options, such as `int4-g64-asym`.
+_QUALIFIED = re.compile(r"(int[2-8])(?:-g([1-9][0-9]{0,8})|-(channel))?(-asym)?")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,9 @@ class Request:
 
     def options_of(self, name: str) -> Options:
         """The group size and the zero points are the main scheme's, wherever it is named."""
+        if "-" in name and (own := _QUALIFIED.fullmatch(name)):
+            size = int(own[2]) if own[2] else "channel" if own[3] else None
+            return Options(size, bool(own[4]), self.options.clip_search)  # type: ignore[arg-type]
         return (
             self.options if name == self.scheme else Options(clip_search=self.options.clip_search)
         )
@@ -68,12 +74,20 @@ def is_for_experts(pattern: str) -> bool:
 
 
 def scheme_name(what: str, scheme: Any, known: Sequence[str] = SCHEMES) -> str:
-    if (name := str(scheme).lower()) not in known:
-        raise ValueError(f"{what} must be one of {', '.join(known)}, not {name!r}")
+    name = str(scheme).lower()
+    if name not in known and not (known is SCHEMES and _QUALIFIED.fullmatch(name)):
+        form = ". Integers take options as in int4-g64-asym or int8-channel" * name.startswith(
+            "int"
+        )
+        raise ValueError(
+            f"{what} must be one of {', '.join(known)}, not {name!r}{form * ('int4' in known)}"
+        )
     return name
 
 
 def _check_options(scheme: str, options: Options) -> None:
+    if "-" in scheme and (options.asymmetric or options.group_size):
+        raise ValueError(f"{scheme} has its own options: leave out --group-size and --asymmetric")
     if options.asymmetric and not scheme.startswith("int"):
         raise ValueError(f"only integer schemes can be asymmetric, not {scheme}")
     if scheme in PRESETS and options.group_size not in (None, size := PRESETS[scheme].block):

@@ -164,14 +164,14 @@ def _unify_fused(
 def _options(name: str, layers: Sequence[Tensor], request: Request) -> Options:
     """Most of vLLM's kernels for packed experts need groups."""
     options = request.options_of(name)
-    is_open = name == "int8" and options.group_size is None and not request.activations
+    is_open = name.startswith("int8") and options.group_size is None and not request.activations
     if is_open and any(map(is_expert, layers)):
         return replace(options, group_size=fitting_group_size(layers))
     return options
 
 
 def _scheme(name: str, options: Options, layers: Sequence[Tensor], dtype: str) -> nq.Scheme:
-    scheme = named_scheme(name, options, layers)
+    scheme = named_scheme(name.partition("-")[0], options, layers)
     assert scheme is not None
     return with_scales_as(dtype, scheme)
 

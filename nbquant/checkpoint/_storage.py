@@ -7,6 +7,7 @@ import numpy as np
 
 import nbquant as nq
 from nbquant.checkpoint._distortion import Distortion, distortion
+from nbquant.checkpoint._measured import CALIBRATED_SLAB, LayerInputs
 from nbquant.checkpoint._schemes import TILE, TILES
 
 #: Layers are compressed in slabs of about this many values, so temporaries stay small.
@@ -89,6 +90,21 @@ class Storage:
         group = {"format": self.format, "weights": weights}
         return group | {"input_activations": inputs} if self.activations else group
 
+    def sizes(self, rows: int, columns: int) -> dict[str, int]:
+        """The bytes of each tensor that `store` gives for a weight of that shape."""
+        scheme, bits = self.scheme, self.scheme.format.bits
+        width = scheme.block if isinstance(scheme.block, int) else columns
+        height, width = (TILE, TILE) if self.is_tiled else (1, width)
+        groups, scale_bytes = -(-columns // width), np.dtype(scheme.scale_format).itemsize
+        sizes = {"weight_scale": -(-rows // height) * groups * scale_bytes}
+        if self.format == "pack-quantized":
+            sizes |= {"weight_packed": rows * _word_bytes(columns * bits), "weight_shape": 16}
+        else:
+            sizes["weight_packed" if self.is_packed else "weight"] = rows * columns * bits // 8
+        if scheme.mapping == "affine":
+            sizes["weight_zero_point"] = groups * _word_bytes(rows * bits)
+        return sizes | ({"weight_global_scale": 4} if scheme.tensor_scale else {})
+
     def __str__(self) -> str:
         block = self.scheme.block
         groups = f"groups of {block}" if block else "per channel"
@@ -99,7 +115,7 @@ class Storage:
 
 
 def store(
-    weight: np.ndarray, storage: Storage, largest: float | None
+    weight: np.ndarray, storage: Storage, largest: float | None, inputs: LayerInputs | None = None
 ) -> tuple[dict[str, np.ndarray], Distortion]:
     """The tensors that replace `weight`, by their names within its module, and what was lost.
 
@@ -113,11 +129,12 @@ def store(
     if storage.format == "pack-quantized":
         stored["weight_shape"] = np.array(weight.shape, np.int64)
     step = TILE if storage.is_tiled else _WORD_BITS
-    height = step * max(1, _SLAB // (step * weight.shape[1]))
+    height = step * max(1, (CALIBRATED_SLAB if inputs else _SLAB) // (step * weight.shape[1]))
+    height = len(weight) if inputs and inputs.is_transposed else height
     slabs, lost = [], Distortion()
     for top in range(0, len(weight), height):
         slab = weight[top : top + height]
-        codes, qp = nq.quantize_dynamic(slab, scheme)
+        codes, qp = (inputs.quantize if inputs else nq.quantize_dynamic)(slab, scheme)
         lost += distortion(slab, nq.dequantize(codes, qp))
         slabs.append(_slab_tensors(codes, qp, storage))
     for name in list(slabs[0]):
@@ -154,6 +171,10 @@ def _slab_tensors(codes: np.ndarray, qp: nq.QParams, storage: Storage) -> dict[s
         by_column = qp.zero_point.reshape(rows, -1).T.astype(np.int8, order="C")
         stored["weight_zero_point"] = _words(by_column, bits).T
     return stored
+
+
+def _word_bytes(bits: int) -> int:
+    return -(-bits // _WORD_BITS) * _WORD_BITS // 8
 
 
 def _words(codes: np.ndarray, bits: int) -> np.ndarray:

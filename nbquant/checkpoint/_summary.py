@@ -24,6 +24,10 @@ class Summary:
     - `loads_in`: the runtimes that are known to load the checkpoint.
     - `unchecked_in`: those that may, but with which its architecture was never tried.
     - `caveats`: for a runtime, why it does not load it, or what to mind when it does.
+    - `calibration`: the number of samples and the tokens in each, or None without it.
+    - `options`: what `size` chose, as the arguments of `nbquant compress` that choose the same.
+    - `expected_kl`: the KL divergence that `size` foresaw on the calibration text, or None.
+    - `advice`: what to try instead, if the scheme is likely to have ruined the model, or None.
 
     >>> summary = nq.checkpoint.compress("model", "model-int8", "int8")
     >>> summary.bytes_after < summary.bytes_before
@@ -42,6 +46,10 @@ class Summary:
     loads_in: tuple[str, ...] = ()
     unchecked_in: tuple[str, ...] = ()
     caveats: dict[str, str] = field(default_factory=dict)
+    calibration: tuple[int, int] | None = None
+    options: tuple[str, ...] = ()
+    expected_kl: float | None = None
+    advice: str | None = None
 
     @property
     def bits_per_weight(self) -> float:
@@ -52,3 +60,7 @@ class Summary:
 def count_in(parts: Parts, part: str, tensor: Tensor, stored_bytes: int) -> None:
     tensors, values, size = parts.get(part, (0, 0, 0))
     parts[part] = tensors + 1, values + tensor.size, size + stored_bytes
+
+
+def ruin_advice(scheme: str, remedy: str) -> str:
+    return f"Without calibration, {scheme} is likely to ruin a model: add {remedy}"

@@ -15,6 +15,7 @@ from nbquant.checkpoint._files import check_readable
 Chat: TypeAlias = list[dict[str, Any]]
 
 DEFAULT_LENGTH = 512
+CALIBRATION_SAMPLES = 128
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _LINE_LIMITS = JsonLimits(size=16_000_000, values=1_000_000)
 _FORMS = 'a string, {"text": "..."} or {"messages": [{"role": "user", "content": "..."}, ...]}'

@@ -2,63 +2,71 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import gguf
 
 from nbquant.checkpoint._floats import already_quantized
-from nbquant.checkpoint._gguf import tensor_types
-from nbquant.checkpoint._gguf.conversion.model import converted
+from nbquant.checkpoint._gguf import mixes, tensor_types
+from nbquant.checkpoint._gguf.conversion.model import ConvertedModel, converted
 from nbquant.checkpoint._gguf.encoding import Encoding
 from nbquant.checkpoint._gguf.importance import Importance
 from nbquant.checkpoint._gguf.metadata import Metadata, Scalar, Value
 from nbquant.checkpoint._gguf.plan import Choice, choose_types
 from nbquant.checkpoint._gguf.reader import GgufModel, open_gguf
+from nbquant.checkpoint._gguf.sizing import GgufSizer
 from nbquant.checkpoint._gguf.weighting import Weighting
 from nbquant.checkpoint._gguf.writer import OutputFile
 from nbquant.checkpoint._gguf_request import GgufRequest, is_gguf_file
+from nbquant.checkpoint._job import InputsOf, Job, Work
 from nbquant.checkpoint._source import check_has_no_revision
-from nbquant.checkpoint._summary import Parts, Summary, count_in
+from nbquant.checkpoint._summary import Parts, Summary, count_in, ruin_advice
+from nbquant.checkpoint._tensor import Tensor
 
 
-def compress_to_gguf(
-    source: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    request: GgufRequest,
-    revision: str | None,
-    force: bool,
-    progress: Callable[[int, int], None] | None,
-) -> Summary:
+def compress_to_gguf(job: Job, request: GgufRequest) -> Summary:
     importance = None if request.imatrix is None else Importance.read(request.imatrix)
-    output = OutputFile(Path(os.path.realpath(os.path.expanduser(out))), force)
-    output.check([Path(source)] if os.path.isfile(source) else [])  # Before a long download.
-    model = _float_model(source, revision)
+    output = OutputFile(job.out, job.force)
+    output.check([Path(job.source)] if os.path.isfile(job.source) else [])  # Before a download.
+    model = _float_model(job.source, job.revision)
     start = time.perf_counter()
     output.check(model.weight_files + ([importance.path] if importance else []))
-    choices = choose_types(model.tensors, model.metadata, request)
+    choices, mix = choose_types(model.tensors, model.metadata, request), request.mix
     if importance:
         quantized = [c.tensor for c in choices if c.type not in tensor_types.DTYPES]
         importance.check_made_for(model.tensors, quantized)
-    weighting = Weighting(model.tensors, request.mix, importance)
+    origins, fit = {}, None
+    if job.text and isinstance(model, ConvertedModel):
+        metadata, origins = _new_metadata(model.metadata, mix, None), model.origins
+        sizer = job.size and GgufSizer(model, metadata, request, job.size)
+        work = Work(job, model.tensors, model.folder, list(origins.values()))
+        if sizer and work.calibration:
+            choices, mix, fit = sizer.choose(
+                work.calibration.sensitivities(sizer.wanted, work.meter)
+            )
+    else:
+        work = Work(job, model.tensors)
+    choices.sort(key=lambda choice: work.turn_of(origins.get(choice.tensor.name)))
+    metadata = _new_metadata(model.metadata, mix, importance)
+    weighting = Weighting(model.tensors, mix, importance)
     snr_db: dict[str, float] = {}
+    calibrated = _calibrated(choices, origins)
 
-    def contents() -> Iterator[Encoding]:
-        done, total = 0, sum(tensor.size for tensor in model.tensors)
-        show = progress or (lambda done, total: None)
-        show(done, total)
+    def contents(inputs_of: InputsOf) -> Iterator[Encoding]:
         for choice in choices:
-            yield (encoding := Encoding(choice, weighting))
+            inputs = inputs_of(calibrated[choice].name) if choice in calibrated else None
+            yield (encoding := Encoding(choice, weighting, inputs))
             if not choice.kept:
                 snr_db[_module(choice)] = encoding.lost.snr_db
-            show(done := done + choice.tensor.size, total)
+            work.meter.advance(choice.tensor.size)
 
-    metadata = _new_metadata(model.metadata, request.mix, importance)
-    output.write(metadata, [(choice.tensor, choice.type) for choice in choices], contents())
+    with work.quantizing(calibrated.values()) as inputs_of:
+        output.write(metadata, [(c.tensor, c.type) for c in choices], contents(inputs_of))
     largest_first = sorted(choices, key=lambda choice: -choice.tensor.size)
     is_known = metadata.text("general.architecture") in gguf.MODEL_ARCH_NAMES.values()
     return Summary(
-        request.mix,
+        mix,
         sum(path.stat().st_size for path in model.weight_files),
         output.path.stat().st_size,
         time.perf_counter() - start,
@@ -67,7 +75,30 @@ def compress_to_gguf(
         {_module(choice): choice.type for choice in choices if not choice.kept},
         _parts(choices),
         loads_in=("llama.cpp",) if is_known else (),
+        calibration=work.samples,
+        **(fit._asdict() if fit else {}),
+        advice=None if request.has_importance else _advice_on_ruin(choices),
     )
+
+
+def _calibrated(choices: Sequence[Choice], origins: Mapping[str, Tensor]) -> dict[Choice, Tensor]:
+    """The origins of the matrices that multiply something. llama.cpp prefers a stored head."""
+    heads = mixes.heads_of([choice.tensor for choice in choices])
+    return {
+        choice: origins[name]
+        for choice in choices
+        if (name := choice.tensor.name) in origins
+        and choice.type not in tensor_types.DTYPES
+        and (name in heads or name not in mixes.EMBEDDINGS)
+    }
+
+
+def _advice_on_ruin(choices: Sequence[Choice]) -> str | None:
+    layers = [c for c in choices if not c.kept and c.tensor.name not in mixes.EMBEDDINGS]
+    narrow = [choice.tensor.size for choice in layers if choice.type == "q2_k"]
+    if 4 * sum(narrow) <= sum(choice.tensor.size for choice in layers):
+        return None
+    return ruin_advice("q2_k", "--calibration TEXT or --imatrix FILE, or use q4_k_m")
 
 
 def _float_model(source: str | os.PathLike[str], revision: str | None) -> GgufModel:

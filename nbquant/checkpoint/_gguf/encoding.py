@@ -11,6 +11,7 @@ from nbquant.checkpoint._distortion import Distortion, distortion
 from nbquant.checkpoint._gguf.plan import Choice
 from nbquant.checkpoint._gguf.tensor_types import DTYPES
 from nbquant.checkpoint._gguf.weighting import Weighting
+from nbquant.checkpoint._measured import LayerInputs
 
 #: Floats are converted in slabs of this many values, so temporaries stay small.
 _SLAB = 1 << 20
@@ -21,8 +22,8 @@ _SAMPLE = 1 << 16
 class Encoding:
     """Iterates over the pieces to write. After that, `lost` has the error of a sample."""
 
-    def __init__(self, choice: Choice, weighting: Weighting) -> None:
-        self._choice, self._weighting = choice, weighting
+    def __init__(self, choice: Choice, weighting: Weighting, inputs: LayerInputs | None) -> None:
+        self._choice, self._weighting, self._inputs = choice, weighting, inputs
         self._tensor, self._type = choice.tensor, choice.type
         self.lost = Distortion()
 
@@ -53,9 +54,12 @@ class Encoding:
         layout = cast(LayoutName, self._type)
         experts = values.reshape(-1, *values.shape[-2:])
         for number, matrix in enumerate(experts):
-            importance = self._weighting.importance(self._choice, number, matrix)
             try:
-                data = nq.encode(matrix, layout, importance=importance)
+                if self._inputs:
+                    data = self._inputs.encode(matrix, layout)
+                else:
+                    importance = self._weighting.importance(self._choice, number, matrix)
+                    data = nq.encode(matrix, layout, importance=importance)
             except ValueError as error:
                 name = f"expert {number} of " * (len(experts) > 1) + self._tensor.name
                 raise ValueError(f"cannot quantize {name}: {error}") from None

@@ -26,7 +26,7 @@ def choose_types(
 ) -> list[Choice]:
     """In the order of the new file."""
     tensors = mixes.in_file_order(tensors)
-    mix = mixes.Mix(request.mix, metadata, tensors, request.imatrix is not None)
+    mix = mixes.Mix(request.mix, metadata, tensors, request.has_importance)
     choices = [_choice(tensor, mix, request) for tensor in tensors]
     matrices = [tensor.name for tensor in tensors if mixes.why_kept(tensor) is None]
     if all(choice.kept for choice in choices):

@@ -49,7 +49,7 @@ class OutputFile:
         with self._staged() as file:
             # The magic comes last, so that what a killed process leaves behind cannot be loaded.
             file.write(bytes(len(MAGIC)))
-            file.writelines(_header(metadata, tensors, alignment))
+            file.writelines(_header(metadata, tensors))
             file.write(bytes(-file.tell() % alignment))
             for pieces in contents:
                 file.writelines(piece.reshape(-1).view(np.uint8).data for piece in pieces)
@@ -77,9 +77,18 @@ class OutputFile:
             raise OSError(f"nothing was written to {out}: {error}") from error
 
 
-def _header(
-    metadata: Metadata, tensors: Sequence[tuple[Tensor, str]], alignment: int
-) -> Iterator[bytes]:
+def file_size(metadata: Metadata, tensors: Sequence[tuple[Tensor, str]]) -> int:
+    header = sum(map(len, _header(metadata, tensors)))
+    contents = sum(padded_size(metadata, tensor, type) for tensor, type in tensors)
+    return header + -header % alignment_of(metadata) + contents
+
+
+def padded_size(metadata: Metadata, tensor: Tensor, type: str) -> int:
+    size = tensor_types.byte_count(type, tensor.shape)
+    return size + -size % alignment_of(metadata)
+
+
+def _header(metadata: Metadata, tensors: Sequence[tuple[Tensor, str]]) -> Iterator[bytes]:
     """gguf-py's writer would need every value decoded, and refuses an empty array."""
     yield struct.pack("<IQQ", gguf.GGUF_VERSION, len(tensors), len(metadata))
     for key, value in metadata.items():
@@ -89,5 +98,4 @@ def _header(
         axes, number = tensor.shape[::-1], tensor_types.type_id(type)
         yield packed_text(tensor.name)
         yield struct.pack(f"<I{len(axes)}QIQ", len(axes), *axes, number, offset)
-        size = tensor_types.byte_count(type, tensor.shape)
-        offset += size + -size % alignment
+        offset += padded_size(metadata, tensor, type)

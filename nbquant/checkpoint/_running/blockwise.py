@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 
+from nbquant.checkpoint._bad_values import without_nan
 from nbquant.checkpoint._families import family_of
 from nbquant.checkpoint._running.errors import CANNOT_RUN, as_refusal, quietly
 from nbquant.checkpoint._running.parameters import Filling, fillings
@@ -51,7 +52,7 @@ class Blockwise:
         with as_refusal(f"{CANNOT_RUN} as a causal language model of transformers"), quietly():
             self.model = _skeleton(folder, self.device)
         prefix, self.blocks = _blocks_of(self.model)
-        self._stages: dict[int, list[Filling]] = {i: [] for i in range(ENDS, len(self.blocks))}
+        self.stages: dict[int, list[Filling]] = {i: [] for i in range(ENDS, len(self.blocks))}
         family = family_of(self.model.config.to_dict())
         #: `unused` are the tensors for which the model has no place.
         found, self.unused = fillings(self.model, tensors, family)
@@ -59,7 +60,7 @@ class Blockwise:
             stage, *others = {_stage_of(name, prefix) for name in names}
             if others:
                 raise ValueError(f"{CANNOT_RUN}: its blocks share {filling.tensor.name}")
-            self._stages[stage].append(filling)
+            self.stages[stage].append(filling)
         #: What stands for the rest of a block's result. None if that is only the hidden state.
         self._others: list[object] | None = None
         #: Whether `logits` computes only the positions that are asked for.
@@ -71,9 +72,9 @@ class Blockwise:
     def loaded(self, stage: int) -> Iterator[dict[Filling, torch.Tensor]]:
         """Has the weights of a block, or of the `ENDS`, in memory, and gives them."""
         try:
-            yield {filling: filling.fill(self.device) for filling in self._stages[stage]}
+            yield {filling: filling.fill(self.device) for filling in self.stages[stage]}
         finally:
-            for filling in self._stages[stage]:
+            for filling in self.stages[stage]:
                 filling.empty()
 
     def begin(self, tokens: torch.Tensor) -> Batch:
@@ -111,6 +112,15 @@ class Blockwise:
         options = {"logits_to_keep": positions} if is_selected else {}
         logits = self._call(batch.tokens, lambda *_, **__: batch.hidden, **options)
         return logits if positions is None or is_selected else logits[:, positions]
+
+    def check_finite(self, result: torch.Tensor, stage: int) -> None:
+        """Names the weight that is to blame, if one is."""
+        if result.sum().isfinite() or result.isfinite().all():
+            return
+        for filling in (*self.stages[ENDS], *self.stages[stage]):
+            without_nan(filling.tensor)
+        part = "its head" if stage == ENDS else f"its block {stage}"
+        raise ValueError(f"{CANNOT_RUN}: the outputs of {part} are not finite")
 
     def _call(
         self, tokens: torch.Tensor, stand_in: Callable[..., torch.Tensor], **inputs: Any

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +10,14 @@ import torch
 from nbquant._base.printable import one_line
 
 CANNOT_RUN = "the model cannot be run"
+
+
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    """For the model's own code. Its results are checked afterwards, so observers need not warn."""
+    with as_refusal(CANNOT_RUN), quietly(), torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "InputObserver skipped")
+        yield
 
 
 @contextlib.contextmanager

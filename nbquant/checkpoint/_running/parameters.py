@@ -25,6 +25,8 @@ class Filling:
     tensor: Tensor
     #: For a stack of experts: each one's layers, in the order of its rows.
     layers: Sequence[Tensor]
+    #: The other tensors that are stored for its places, with the same values.
+    copies: Sequence[Tensor]
 
     def fill(self, device: torch.device) -> torch.Tensor:
         values = as_torch(self.tensor.read()).to(device)
@@ -74,7 +76,8 @@ def fillings(
                 )
             paths = (name.rpartition(".") for name in names)
             places = [(model.get_submodule(module), own) for module, _, own in paths]
-            found[Filling(places, tensor, stacks.get(tensor, ()))] = names
+            copies = [t for t in dict.fromkeys(map(tied.get, names)) if t and t is not tensor]
+            found[Filling(places, tensor, stacks.get(tensor, ()), copies)] = names
     return found, unused
 
 
@@ -112,7 +115,7 @@ def _aliases(name: str) -> Iterator[str]:
 
 def as_torch(array: np.ndarray) -> torch.Tensor:
     """It shares the memory of a dense, writable array."""
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=["C", "W"])
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
     return torch.from_numpy(array)
