@@ -1,10 +1,11 @@
 """The kernels of error feedback, with a row of the weight as each item.
 
-With a Hessian `L @ diag(pivots) @ L.T`, where `L` has ones on its diagonal, a row's errors `e` cost
-`sum(pivots * (e @ L) ** 2)`. Term `j` has only the errors from column `j` on. So the sweep goes
-from the last column to the first, and rounds each toward the *target* that would make its term 0.
+With a Hessian `L @ L.T`, a row's errors `e` cost `sum((e @ L) ** 2)`. Term `j` has only the errors
+from column `j` on. So the sweep goes from the last column to the first, and rounds each toward the
+*target* that would make its term 0.
 
-Arrays that are "by column" have a row for each column, in the order of the Hessian's factor.
+Arrays that are "by column" have a row for each column, in the order of the Hessian's factor. Those
+of `Progress` are padded to a *pitch*.
 """
 
 from collections.abc import Callable
@@ -22,6 +23,11 @@ from nbquant._lanes.items import ItemProgram, Items
 #: A kernel sweeps so many columns. A matrix product carries their errors to all the others.
 TILE = 128
 _TURNED_AT_ONCE = 32
+
+
+def pitch_for(rows: int) -> int:
+    """An odd number of cache lines, or the columns would compete for a few sets of each cache."""
+    return (-(-rows // 16) | 1) * 16
 
 
 class Rounder(Static):
@@ -57,17 +63,15 @@ class ByRule(Rounder):
         return Equation(self.method, site, dtype).round_trip
 
 
-class Factor(NamedTuple):
-    """Of a damped Hessian, whose columns are in order of rising importance."""
+class Tile(NamedTuple):
+    """The columns that one kernel sweeps."""
 
-    #: `L`, in C order.
+    start: Any
+    count: Any
+    #: Their square of `L`.
     lower: Any
-    #: These two are float64. The damping is what was added to the diagonal.
-    pivots: Any
-    damping: Any
-    #: The weight's column at each place, and the inverse of that. Both are int64.
-    columns: Any
-    places: Any
+    #: By column: `errors @ L` of the columns beyond them.
+    carried: Any
 
 
 class Blocks(NamedTuple):
@@ -78,14 +82,15 @@ class Blocks(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """What the sweep has done so far. It also rounds plainly, to know if feedback was better."""
+    """What the sweep has done so far."""
 
     #: By column: the weights, each of which gives way to its target.
     targets: Any
-    #: By column: the errors with feedback, and then in the same row those without.
+    #: By column: the errors with feedback, and those of plain rounding.
     errors: Any
-    #: For each row, as float64: how much less its errors cost with feedback, without the damping.
-    gains: Any
+    plain: Any
+    #: For each row, as float64: feedback was better if `sum((plain @ L) ** 2)` is above this.
+    bars: Any
 
 
 @static
@@ -93,11 +98,11 @@ class ToColumns(ItemProgram):
     dtype: np.dtype
 
     def run(self, items: Items, x: Buffer, y: Buffer, places: Buffer, shape: Any) -> None:
-        rows, width = shape
+        pitch, width = shape
         for start in loop(0, width, _TURNED_AT_ONCE):
             cells = items.read(x, _TURNED_AT_ONCE, self.dtype, stride=width, start=start)
             for i in loop(0, minimum(width - start, _TURNED_AT_ONCE)):
-                items.put(y, cells[i], places.load(start + i) * rows)
+                items.put(y, cells[i], places.load(start + i) * pitch)
 
 
 @static
@@ -109,57 +114,55 @@ class Sweep(ItemProgram):
         self,
         items: Items,
         state: Progress,
-        carried: Buffer,
-        factor: Factor,
+        tile: Tile,
+        columns: Buffer,
+        damping: Buffer,
         blocks: Blocks,
         params: Any,
-        span: Any,
+        sizes: Any,
     ) -> None:
-        """`carried` is `errors @ L` of the columns beyond this tile, laid out like `errors`."""
-        start, count, rows, width = (number.to(INT64) for number in span)
-        weights, steered, plain = (items.scratch(self.dtype, TILE) for _ in range(3))
+        """`sizes` are the weight's shape, and the `pitch_for` its rows."""
+        start, count, rows, width, pitch = (n.to(INT64) for n in (tile.start, tile.count, *sizes))
+        weights, carries, errors, plain = (items.scratch(self.dtype, TILE) for _ in range(4))
         for i in loop(0, count):
-            weights[i] = items.get(state.targets, (start + i) * rows)
-            steered[i], plain[i] = (items.get(carried, (2 * i + k) * rows) for k in range(2))
-        first_block, gain = (
-            items.get(blocks.of_rows),
-            items.variable(items.get(state.gains), FLOAT64),
-        )
+            weights[i] = items.get(state.targets, (start + i) * pitch)
+            carries[i] = items.get(tile.carried, i * rows)
+        first_block, bar = items.get(blocks.of_rows), items.variable(items.get(state.bars), FLOAT64)
         for turn in loop(0, count):
             i = count - 1 - turn
-            place, weight = start + i, weights[i]
-            column = factor.columns.load(place)
+            place, root = start + i, tile.lower.load(i * count + i)
+            column = columns.load(place)
             block, position = first_block + column // blocks.length, items.index * width + column
             rounded = self.rounder.at(items, params, block, position, self.dtype)
-            target, errors = _steer(rounded, weight, steered[i])
-            items.put(state.targets, target, place * rows)
-            for k, error in enumerate(errors):
-                items.put(state.errors, error, (2 * place + k) * rows)
-            costs = [
-                _cost(factor, place, e, c[i]) for e, c in zip(errors, (steered, plain), strict=True)
-            ]
-            gain.set(gain.get() + (costs[1] - costs[0]))
+            weights[i], error, plain[i] = _steer(rounded, weights[i], carries[i] * (1 / root))
+            errors[i] = error
+            bar.set(bar.get() + _bar(root, carries[i], error, plain[i], damping.load(place)))
             for earlier in loop(0, i):
-                share = factor.lower.load(place * width + start + earlier)
-                for carry, error in zip((steered, plain), errors, strict=True):
-                    carry[earlier] = fma(error, share, carry[earlier])
-        items.put(state.gains, gain.get())
+                share = tile.lower.load(i * count + earlier)
+                carries[earlier] = fma(error, share, carries[earlier])
+        # In the loop above, each of these stores would miss the cache and hold up the carries.
+        for i in loop(0, count):
+            for array, cells in zip(state, (weights, errors, plain), strict=False):
+                items.put(array, cells[i], (start + i) * pitch)
+        items.put(state.bars, bar.get())
 
 
 def _steer(
-    rounded: Callable[[Lanes], Lanes], weight: Lanes, carry: Lanes
-) -> tuple[Lanes, tuple[Lanes, Lanes]]:
+    rounded: Callable[[Lanes], Lanes], weight: Lanes, shift: Lanes
+) -> tuple[Lanes, Lanes, Lanes]:
     """The target, and the errors with and without it. What is not finite passes no error on."""
-    target = where(carry == 0, weight, weight + carry)
+    target = where(shift == 0, weight, weight + shift)
     error, plain = weight - rounded(target), weight - rounded(weight)
     is_usable = isfinite(error) & isfinite(plain) & isfinite(target)
     plain = where(isfinite(plain), plain, 0.0)
-    return where(is_usable, target, weight), (where(is_usable, error, plain), plain)
+    return where(is_usable, target, weight), where(is_usable, error, plain), plain
 
 
-def _cost(factor: Factor, place: Lanes, error: Lanes, carry: Lanes) -> Lanes:
-    own, term = error.to(FLOAT64), error.to(FLOAT64) + carry.to(FLOAT64)
-    return factor.pivots.load(place) * term * term - factor.damping.load(place) * own * own
+def _bar(*numbers: Lanes) -> Lanes:
+    """A column's term, with the damping's cost for the plain error in place of that for its own."""
+    root, carry, error, plain, damping = (number.to(FLOAT64) for number in numbers)
+    term = error * root + carry
+    return term * term + damping * (plain * plain - error * error)
 
 
 @static
@@ -169,12 +172,19 @@ class FromColumns(ItemProgram):
     dtype: np.dtype
 
     def run(
-        self, items: Items, x: Buffer, y: Buffer, state: Progress, places: Buffer, shape: Any
+        self,
+        items: Items,
+        x: Buffer,
+        y: Buffer,
+        targets: Buffer,
+        gains: Buffer,
+        places: Buffer,
+        shape: Any,
     ) -> None:
-        (rows, width), has_gained = shape, items.get(state.gains) > 0
+        (pitch, width), has_gained = shape, items.get(gains) > 0
         for start in loop(0, width, _TURNED_AT_ONCE):
             cells = items.read(x, _TURNED_AT_ONCE, self.dtype, stride=width, start=start)
             for i in loop(0, minimum(width - start, _TURNED_AT_ONCE)):
-                target = items.get(state.targets, places.load(start + i) * rows)
+                target = items.get(targets, places.load(start + i) * pitch)
                 cells[i] = where(has_gained, target, cells[i])
             items.write(y, cells, stride=width, start=start)

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._backend.device import Device
-from nbquant._backend.job import Array
+from nbquant._arithmetic.statistics import Squares
+from nbquant._backend.device import Device, not_capturable
+from nbquant._backend.job import Array, Job
+from nbquant._base.blocks import Granularity, grid_of
 from nbquant._base.checks import is_instance
 from nbquant._base.dtypes import FLOAT32, FLOAT64
 from nbquant._interop.arrays import take
@@ -24,6 +26,7 @@ class Algebra:
     xp: Any = np
     #: The most precise float that the library has.
     widest = FLOAT64
+    _PANEL = 128
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -47,13 +50,23 @@ class Algebra:
         """The inverse of `put`, which waits for a GPU."""
         return self.device.download(self.array(matrix))
 
-    def cholesky(self, matrix: Matrix) -> Matrix | None:
-        """The lower factor, or None unless the matrix is positive definite."""
-        try:
-            lower = self.xp.linalg.cholesky(matrix)
-        except getattr(self.xp.linalg, "LinAlgError", ()):
-            return None
-        return lower if (self.get(lower.diagonal()) > 0).all() else None
+    def cholesky(self, matrix: Matrix, damping: np.ndarray) -> Matrix | None:
+        """The lower factor of `matrix + diag(damping)`, or None unless that is positive definite.
+
+        NumPy's own works in float64 on transposed copies, so it gets only the diagonal's squares.
+        """
+        lower = np.zeros(matrix.shape, matrix.dtype)
+        for start in range(0, len(matrix), self._PANEL):
+            own = slice(start, stop := start + self._PANEL)
+            panel = lower[start:, :start] @ lower[own, :start].T
+            np.subtract(matrix[start:, own], panel, out=panel)
+            try:
+                lower[own, own] = np.linalg.cholesky(panel[: self._PANEL] + np.diag(damping[own]))
+                inverse = np.linalg.inv(lower[own, own].T)
+            except np.linalg.LinAlgError:
+                return None
+            np.matmul(panel[self._PANEL :], inverse, out=lower[stop:, own])
+        return lower if (lower.diagonal() > 0).all() else None
 
     def gram(self, x: Matrix) -> Matrix:
         """`x.T @ x`, of which NumPy computes only half."""
@@ -75,11 +88,19 @@ class _Own(Algebra):
         self.xp, self.widest = xp, widest
 
     def of(self, array: Array) -> Matrix:
-        is_host = self.device.is_host
-        return self.device.export(np.require(array, requirements=["C", "A", "W"]) if is_host else array)
+        if self.device.is_host:
+            array = np.require(array, requirements=["C", "A", "W"])
+        return self.device.export(array)
 
     def array(self, matrix: Matrix) -> Array:
         return self.device.dense(take("a product", matrix)[1])
+
+    def cholesky(self, matrix: Matrix, damping: np.ndarray) -> Matrix | None:
+        try:
+            lower = self.xp.linalg.cholesky(matrix + self.xp.diag(self.put(damping)))
+        except getattr(self.xp.linalg, "LinAlgError", ()):
+            return None
+        return lower if (self.get(lower.diagonal()) > 0).all() else None
 
     def gram(self, x: Matrix) -> Matrix:
         if x.shape[1] < self._SMALLEST_SPLIT:
@@ -109,7 +130,18 @@ class _Jax(_Own):
         return sys.modules["jax"].default_matmul_precision("highest")
 
 
+def column_squares(device: Device, x: Array) -> np.ndarray:
+    """Their sums, as float64 on the host. `x` is a matrix in C order."""
+    (sums,) = device.run(Job(Squares(), (x,)), grid_of(x.shape, Granularity(axis=1)))
+    return device.download(sums).reshape(-1)
+
+
 def algebra_of(device: Device) -> Algebra:
+    if device.graph():
+        # A library that waited of its own accord would ruin the capture.
+        raise not_capturable(
+            "work with a Hessian, which waits for the GPU", "do it before or after the capture"
+        )
     sample = device.export(device.allocate((0,), FLOAT32))
     if is_instance(sample, "torch", "Tensor"):
         return _Torch(device, sys.modules["torch"])

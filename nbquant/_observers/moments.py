@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from nbquant._arithmetic.statistics import Squares
 from nbquant._backend.device import Device
-from nbquant._backend.job import Array, Job
-from nbquant._base.blocks import Granularity, grid_of
+from nbquant._backend.job import Array
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
-from nbquant._interop.algebra import algebra_of
+from nbquant._interop.algebra import algebra_of, column_squares
 from nbquant._interop.arrays import check_same_device, take
 from nbquant.cpu._device import HOST
 
@@ -84,22 +82,17 @@ class Moments:
 def moments_of(device: Device, x: Array, with_products: bool) -> Moments:
     """`x` is in C order."""
     x = x.reshape((rows := math.prod(x.shape[:-1]), x.shape[-1]))
-    squares = _squares(device, x)
+    squares = column_squares(device, x)
     if not np.isfinite(squares).all():
         with (algebra := algebra_of(device)).settings():
             own = algebra.of(x)
             x = algebra.array(own[algebra.xp.isfinite(own).all(1)])
-        squares = _squares(device, x)
+        squares = column_squares(device, x)
         if not np.isfinite(squares).all():
             raise ValueError("x must have squares that fit float64, and these overflow")
     products = _products(device, x, squares.max(initial=0)) if with_products else None
     count = x.shape[0]
     return Moments(device, COMPUTE_DTYPE[x.dtype], count, rows - count, squares, products)
-
-
-def _squares(device: Device, x: Array) -> np.ndarray:
-    (sums,) = device.run(Job(Squares(), (x,)), grid_of(x.shape, Granularity(axis=1)))
-    return device.download(sums).reshape(-1)
 
 
 def _products(device: Device, x: Array, largest: float) -> Array:

@@ -14,16 +14,18 @@ from nbquant._arithmetic.feedback import (
     Rounder,
     RuleParams,
     Sweep,
+    Tile,
     ToColumns,
+    pitch_for,
 )
 from nbquant._backend.device import Device
 from nbquant._backend.job import Array
 from nbquant._base.blocks import Granularity, Shape, grid_of
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, INT64
-from nbquant._interop.algebra import algebra_of
+from nbquant._interop.algebra import Algebra, algebra_of, column_squares
 from nbquant._layouts.levels import Graded
 from nbquant._layouts.recoding import SHORTEST_PART, ByLevels, Lines, Recode
-from nbquant._ops.hessian import Hessian
+from nbquant._ops.hessian import Factor, Hessian
 from nbquant._values.scaling import Scaling
 
 
@@ -61,24 +63,50 @@ def _targets(
     granularity: Granularity,
     params: Any,
 ) -> Array:
-    x, targets, algebra = device.dense(x), device.empty(x.shape, dtype), algebra_of(device)
+    x, algebra = device.dense(x), algebra_of(device)
     if not x.size:
-        return targets
-    rows, width = shape = math.prod(x.shape[:-1]), x.shape[-1]
-    by_column = device.empty((width, rows), dtype), device.empty((width, 2 * rows), dtype)
-    state = Progress(*by_column, device.upload(np.zeros(rows)))
+        return device.empty(x.shape, dtype)
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    pitch = pitch_for(rows)
     sweep, blocks = Sweep(rounder, dtype), _blocks(device, x.shape, granularity)
     with algebra.settings():
         factor = hessian.factor(algebra, dtype)
-        device.run_items(ToColumns(dtype), rows, width, x, state.targets, factor.places, shape)
-        lower = algebra.of(factor.lower)
+        targets, errors, plain = (device.empty((width, pitch), dtype) for _ in range(3))
+        state = Progress(targets, errors, plain, device.upload(np.zeros(rows)))
+        turning, lower = (factor.places, (pitch, width)), algebra.of(factor.lower)
+        device.run_items(ToColumns(dtype), rows, width, x, targets, *turning)
+        operands = factor.columns, factor.damping, blocks, params, (rows, width, pitch)
         for start in reversed(range(0, width, TILE)):
             stop = min(start + TILE, width)
-            carried = algebra.array(lower[stop:, start:stop].T @ algebra.of(state.errors)[stop:])
-            operands = state, carried, factor, blocks, params, (start, stop - start, *shape)
-            device.run_items(sweep, rows, TILE * TILE, *operands)
-    device.run_items(FromColumns(dtype), rows, width, x, targets, state, factor.places, shape)
-    return targets
+            carried = lower[stop:, start:stop].T @ algebra.of(errors)[stop:, :rows]
+            square = lower[start:stop, start:stop]
+            tile = Tile(start, stop - start, algebra.array(square), algebra.array(carried))
+            device.run_items(sweep, rows, TILE * TILE, state, tile, *operands)
+        gains = device.upload(_least_gains(algebra, factor, state))
+    del state, errors, plain
+    result = device.empty(x.shape, dtype)
+    device.run_items(FromColumns(dtype), rows, width, x, result, targets, gains, *turning)
+    return result
+
+
+def _least_gains(algebra: Algebra, factor: Factor, state: Progress) -> np.ndarray:
+    """For each row, a lower bound on what feedback saves. It is above 0 if any saving is.
+
+    The whole cost of plain rounding would take as long to find as the sweep's own products. But it
+    is a sum of squares, so a row needs no more terms once it is over its bar.
+    """
+    gains = -algebra.device.download(state.bars)
+    rows, lower = np.arange(gains.size), algebra.of(factor.lower)
+    plain = algebra.of(state.plain)[:, : rows.size]
+    for start in factor.richest_tiles:
+        terms = algebra.array(lower[start:, start : start + TILE].T @ plain[start:])
+        gains[rows] += column_squares(algebra.device, terms)
+        in_doubt = np.flatnonzero(gains[rows] <= 0)
+        if not in_doubt.size:
+            break
+        if in_doubt.size <= rows.size // 4:
+            rows, plain = rows[in_doubt], plain[:, algebra.put(in_doubt.astype(np.int32))]
+    return gains
 
 
 def _blocks(device: Device, shape: Shape, granularity: Granularity) -> Blocks:

@@ -1,14 +1,14 @@
 """`hessian=`: the mean outer product of a layer's inputs, and its factorization."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant._arithmetic.feedback import Factor
+from nbquant._arithmetic.feedback import TILE, ToColumns, pitch_for
 from nbquant._backend.device import Device
 from nbquant._backend.job import Array
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INT64
-from nbquant._interop.algebra import Algebra, Matrix, algebra_of
+from nbquant._interop.algebra import Algebra, Matrix, algebra_of, column_squares
 from nbquant._interop.arrays import check_same_device, take_typed
 
 #: Each column is damped by a share of its own importance, so that large ones do not drown others.
@@ -17,6 +17,20 @@ LEAST_DAMPING = 0.01
 _FLOOR = 1e-4
 #: Each time that rounding leaves the matrix indefinite, the damping is ten times as large.
 _ATTEMPTS = 3
+
+
+class Factor(NamedTuple):
+    """Of a damped Hessian, whose columns are in order of rising importance."""
+
+    #: Cholesky's, in C order.
+    lower: Array
+    #: What was added to the diagonal, as float64.
+    damping: Array
+    #: The weight's column at each place, and the inverse of that. Both are int64.
+    columns: Array
+    places: Array
+    #: Where each tile starts. Those come first that hold the most of a row's cost for their size.
+    richest_tiles: list[int]
 
 
 class Hessian:
@@ -55,36 +69,54 @@ class Hessian:
     def uncompensated_shares(self) -> np.ndarray:
         with (algebra := algebra_of(self._device)).settings():
             factor = self.factor(algebra, FLOAT32)
-        pivots, damping, places = map(
-            self._device.download, (factor.pivots, factor.damping, factor.places)
-        )
+            pivots = np.square(algebra.get(algebra.of(factor.lower).diagonal()), dtype=FLOAT64)
+        damping, places = map(self._device.download, (factor.damping, factor.places))
         return pivots[places] / (self.importance / self._unit + damping[places])
 
     @property
     def _unit(self) -> float:
-        return float(self.importance.max()) or 1.0
+        """The largest importance, unless the inverse of that would overflow or lose bits."""
+        least = 4 * float(np.finfo(COMPUTE_DTYPE[self._matrix.dtype]).smallest_normal)
+        return min(max(float(self.importance.max()) or 1.0, least), 1 / least)
 
     def _factored(self, algebra: Algebra, dtype: np.dtype) -> Factor:
         columns = np.argsort(self.importance, kind="stable").astype(INT64)
         shares = self.importance[columns] / self._unit
-        matrix = self._arranged(algebra, columns, dtype)
+        order = columns, np.argsort(columns).astype(INT64)
+        matrix = self._arranged(algebra, *order, dtype)
         for attempt in range(_ATTEMPTS):
             damping = 10**attempt * (self._damping * shares + _FLOOR * (shares.mean() or 1.0))
-            lower = algebra.cholesky(matrix + algebra.xp.diag(algebra.put(damping.astype(dtype))))
+            lower = algebra.cholesky(matrix, damping.astype(dtype))
             if lower is not None:
-                roots = lower.diagonal()
-                pivots = np.square(algebra.get(roots), dtype=FLOAT64)
-                vectors = pivots, damping, columns, np.argsort(columns).astype(INT64)
-                return Factor(algebra.array(lower / roots), *map(algebra.device.upload, vectors))
+                lower, vectors = algebra.array(lower), map(algebra.device.upload, (damping, *order))
+                return Factor._make((lower, *vectors, _richest_tiles(algebra.device, lower)))
         raise ValueError("hessian must be positive semi-definite, as a mean of outer(x, x) is")
 
-    def _arranged(self, algebra: Algebra, columns: np.ndarray, dtype: np.dtype) -> Matrix:
+    def _arranged(
+        self, algebra: Algebra, columns: np.ndarray, places: np.ndarray, dtype: np.dtype
+    ) -> Matrix:
         """Symmetric, which changes no row's cost, and near 1, so that nothing overflows."""
-        own, order = algebra.of(self._matrix), algebra.put(columns.astype(np.int32))
-        root = self._unit**0.5
-        halves = algebra.cast(own, np.promote_types(COMPUTE_DTYPE[self._matrix.dtype], dtype))
-        halves = algebra.cast(halves[order] / root / (2 * root), dtype).T[order]
-        return halves + halves.T
+        device, width, on_device = algebra.device, columns.size, algebra.device.upload(places)
+        wide = np.promote_types(COMPUTE_DTYPE[self._matrix.dtype], dtype)
+
+        def turned(x: Array, dtype: np.dtype) -> Matrix:
+            y = device.empty((width, pitch := pitch_for(width)), dtype)
+            device.run_items(ToColumns(dtype), width, width, x, y, on_device, (pitch, width))
+            return algebra.of(y)[:, :width]
+
+        own = algebra.cast(algebra.of(self._matrix)[algebra.put(columns.astype(np.int32))], wide)
+        mirrored = turned(device.dense(self._matrix), wide)
+        own *= 0.5 / self._unit
+        mirrored *= 0.5 / self._unit
+        own += mirrored
+        del mirrored
+        return turned(algebra.array(own), dtype)
+
+
+def _richest_tiles(device: Device, lower: Array) -> list[int]:
+    starts = np.arange(0, width := lower.shape[0], TILE)
+    yields = np.add.reduceat(column_squares(device, lower), starts) / (width - starts)
+    return starts[np.argsort(-yields, kind="stable")].tolist()
 
 
 def damping_for(columns: int, rows: int) -> float:

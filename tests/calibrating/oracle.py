@@ -36,7 +36,7 @@ def with_feedback(w, hessian, rounded, damping=0.01):
     """
     importance, weights = np.diag(hessian), w.astype(np.float64)
     inverse = np.linalg.inv(hessian + np.diag(damping * importance + 1e-4 * importance.mean()))
-    plain, values = rounded(weights), np.empty_like(weights)
+    plain, values = rounded(weights), np.zeros_like(weights)
     for column in np.argsort(importance, kind="stable")[::-1]:
         values[..., column] = rounded(weights)[..., column]
         shares = inverse[column] / inverse[column, column]

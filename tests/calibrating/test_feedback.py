@@ -54,6 +54,8 @@ def test_narrower_floats_are_as_good_as_the_oracle(device, dtype):
     # One code that falls the other way changes the rest of its row.
     is_same = np.isclose(nq.dequantize(device.get(codes), qp), expected).all(1)
     assert is_same.sum() >= 18
+    values = nq.fake_quantize_dynamic(device.put(w), INT4, hessian=device.put(H.astype("f4")))
+    assert_same(device.get(values), nq.dequantize(device.get(codes), qp, dtype))
 
 
 @pytest.mark.parametrize("scheme", [INT4, nq.NF4, INT4.replace(rounding="stochastic")], ids=str)
@@ -88,6 +90,8 @@ def _hard_hessians():
     yield "an outlier", hessian_of(x * np.where(np.arange(COLUMNS) == 7, 1e6, 1))
     yield "huge", H * 1e300
     yield "tiny", H * 1e-300
+    yield "huge in float32", (H * (3e38 / H.max())).astype("f4")
+    yield "subnormal in float32", (H * (1e-39 / H.max())).astype("f4")
     yield "in bfloat16", hessian_of(x[:20]).astype("bfloat16")
     yield "one triangle", 2 * np.triu(H) - np.diag(np.diag(H))
 
@@ -118,6 +122,16 @@ def test_a_row_that_feedback_would_harm_is_rounded_plainly():
     )
     assert (values != plain).any()
     assert (output_error(w, values, hessian) <= output_error(w, plain, hessian)).all()
+
+
+def test_rows_whose_gain_is_in_doubt_are_weighed_to_the_last_column():
+    """Three columns decide for most rows. The others are left, for two more tiles."""
+    w, hessian = normal((600, 300), "f8"), 1e-4 * hessian_of(inputs(900, 300))
+    hessian[:3, :3] += hessian_of(inputs(9, 3))
+    qp = nq.QParams("int2", 1.0)
+    expected = with_feedback(w, hessian, lambda x: np.clip(x.round(), -2, 1))
+    assert 0 < (expected == nq.fake_quantize(w, qp)).all(1).sum() < len(w) // 4
+    assert_same(nq.dequantize(nq.quantize(w, qp, hessian=hessian), qp, "f8"), expected + 0.0)
 
 
 @pytest.mark.parametrize("hessian", [np.zeros((COLUMNS, COLUMNS)), np.diag(np.diag(H))])
