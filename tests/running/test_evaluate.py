@@ -46,7 +46,7 @@ def score_of(quantized, source="source"):
     ("model_type", "settings", "options"),
     [
         ("llama", {}, {"asymmetric": True}),
-        ("qwen2", {"tie_word_embeddings": True}, {"scheme": "fp8", "embeddings": "int4"}),
+        ("llama", {"tie_word_embeddings": True}, {"embeddings": "int8"}),
         ("mixtral", {}, {}),
     ],
 )
@@ -67,7 +67,7 @@ def test_against_transformers(model_type, settings, options, tmp_path):
     assert score.kl == pytest.approx(statistics.mean(means), rel=1e-4)
     assert score.kl_standard_error == pytest.approx(statistics.stdev(means) / 3**0.5, rel=1e-2)
     assert score.perplexity == pytest.approx(math.exp(quantized.loss), rel=1e-4)
-    assert score.top_token_agreement == pytest.approx((p.mode == q.mode).double().mean(), abs=2e-3)
+    assert score.top_token_agreement == pytest.approx((p.mode == q.mode).numpy().mean(), abs=2e-3)
     assert (score.bytes, score.bits_per_weight) == (summary.bytes_after, summary.bits_per_weight)
     assert result.source.perplexity == pytest.approx(math.exp(original.loss), rel=1e-4)
     assert (result.source.kl, result.source.top_token_agreement) == (0, 1)

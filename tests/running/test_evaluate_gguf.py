@@ -30,6 +30,15 @@ def score_of(source, path, length=16):
     return evaluate(source, path, text="text.txt", samples=2, sample_length=length).quantized[0]
 
 
+def perplexity_log(last_line, *arguments):
+    """On a busy machine, the program can exit before its logging thread has printed everything."""
+    for _ in range(20):
+        done = llama_cpp.run("perplexity", *arguments)
+        if last_line in (log := done.stdout + done.stderr):
+            return log
+    pytest.fail(f"llama-perplexity does not print {last_line!r}: {log[-2000:]}")
+
+
 def rewrite(path, out, edit):
     """With gguf-py. `edit` changes the tensors, by their names."""
     reader = gguf.GGUFReader(path)
@@ -69,20 +78,17 @@ def test_against_llama_perplexity(model_type, tmp_path):
     llama_cpp.run("quantize", "f32.gguf", "q4.gguf", "q4_0", 1)
     options = ["-c", 64, "-b", 64, "--chunks", 4, "-t", 1, "--kl-divergence-base", "logits"]
     options += ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-escape"]
-    logs = (
-        llama_cpp.run("perplexity", "-m", "f32.gguf", "-f", "text.txt", *options),
-        llama_cpp.run("perplexity", "-m", "q4.gguf", "--kl-divergence", *options),
-    )
+    log = perplexity_log("estimate: PPL", "-m", "f32.gguf", "-f", "text.txt", *options)
+    log += perplexity_log("Same top p:", "-m", "q4.gguf", "--kl-divergence", *options)
 
     def figure(name):
-        log = "".join(done.stdout + done.stderr for done in logs)
         return float(re.search(rf"{name} *[:=] +([0-9.]+)", log)[1])
 
     comparison = Comparison("model", ["q4.gguf"], None, Text.checked("", "text.txt", 4, 64), 4)
     (_, source), (_, quantized) = comparison.run(lambda done, total: None)
     scored = np.s_[:, 32:]
     assert np.exp(source.loss[scored].mean()) == pytest.approx(figure("estimate: PPL"), rel=1e-3)
-    # llama.cpp also rounds the input of each quantized matrix to 8 bits.
+    # Without BLAS, llama.cpp also rounds the input of each quantized matrix to 8 bits.
     assert np.exp(quantized.loss[scored].mean()) == pytest.approx(
         figure(r"Mean PPL\(Q\)"), rel=0.01
     )
