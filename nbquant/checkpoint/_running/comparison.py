@@ -16,8 +16,9 @@ from nbquant.checkpoint._scored_model import ScoredModel, compared, open_origina
 from nbquant.checkpoint._scores import TokenScores
 from nbquant.checkpoint._text import Text
 
-#: Logits are computed for so many positions at once, and compared in float64 for fewer.
-_POSITIONS, _COMPARED_POSITIONS = 256, 16
+#: Logits are computed for so many positions at once, and compared in float64 for as few as stay
+#: in cache.
+_POSITIONS, _COMPARED_POSITIONS = 256, 4
 
 
 class Comparison:
@@ -105,6 +106,7 @@ def _scores(
             heads.enter_context(each.loaded(ENDS))
         for ours, theirs in zip(found, expected, strict=True):
             parts = _logits(runner, ours)
+            pairs: Iterator[tuple[torch.Tensor, torch.Tensor]]
             if runner is reference:
                 pairs = ((part, part) for part in parts)
             else:
