@@ -95,15 +95,14 @@ def _extent(result: Evaluation) -> str:
 
 def _cells(score: Score) -> list[str]:
     others = " and ".join(score.not_simulated)
+    kl_style = ".1e" if 0 < score.kl < 1e-3 else ".4f"
     return [
         score.name,
         size_text(score.bytes),
         f"{score.bits_per_weight:.2f}",
         _figure(score.perplexity, ".3f" if score.perplexity < 1e6 else ".2e"),
-        *(
-            _figure(x, ".1e" if 0 < x < 1e-3 else ".4f")
-            for x in (score.kl, score.kl_standard_error)
-        ),
+        _figure(score.kl, kl_style),
+        _figure(score.kl_standard_error, kl_style),
         _figure(score.top_token_agreement, ".1%"),
         f"{_WEIGHTS_ALONE}: {others} not simulated" if others else "",
     ]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -40,11 +40,11 @@ def draw_points(points: Sequence[Point], title: str, path: Path, *, joined: bool
     handles = []
     for index, series in enumerate(names):
         own = [(p.bytes / scale, p.kl, p.standard_error) for p in shown if p.series == series]
+        sizes, kls, errors = zip(*own, strict=True)
         color, marker = style_of(index)
         line = "-" if joined else "none"
-        handles.append(
-            axes.errorbar(*zip(*own, strict=True), color=color, marker=marker, ls=line, lw=1.2)
-        )
+        bars = axes.errorbar(sizes, kls, errors, color=color, marker=marker, ls=line, lw=1.2)
+        handles.append(bars.lines[0])
     axes.set(xlabel=f"size ({unit})", ylabel="KL divergence from the source (nats)")
     axes.margins(x=0.15, y=0.1)
     axes.grid(alpha=0.3)
@@ -57,25 +57,31 @@ def draw_points(points: Sequence[Point], title: str, path: Path, *, joined: bool
     if others := [f"{p.label} (KL {p.kl:g})" for p in points if not 0 < p.kl < math.inf]:
         note = name_in_plot(f"Not shown: {', '.join(others)}", LONGEST_TITLE, path)
         figure.supxlabel(note, fontsize=9, **AS_TEXT)
-    places = [(point.bytes / scale, point.kl) for point in shown]
-    _label(axes, places, [name_in_plot(point.label, _LONGEST_LABEL, path) for point in shown])
+    figure.draw_without_rendering()
+    centres = [axes.transData.transform((point.bytes / scale, point.kl)) for point in shown]
+    taken = [Bbox.from_bounds(x - 4, y - 4, 8, 8) for x, y in centres]
+    for point in shown:
+        label = name_in_plot(point.label, _LONGEST_LABEL, path)
+        color, _ = style_of(names.index(point.series))
+        taken.append(_label(axes, label, (point.bytes / scale, point.kl), color, taken))
     figure.savefig(path, dpi=130)
 
 
-def _label(axes: Axes, places: Sequence[tuple[float, float]], labels: Sequence[str]) -> None:
-    """Each goes to the first spot inside the axes that covers the fewest points and labels."""
-    axes.figure.draw_without_rendering()
-    centres = [axes.transData.transform(place) for place in places]
-    taken = [Bbox.from_bounds(x - 4, y - 4, 8, 8) for x, y in centres]
-    for place, label in zip(places, labels, strict=True):
-        text = axes.annotate(label, place, (0, 0), textcoords="offset points", size=8, **AS_TEXT)
-        text.set_in_layout(False)
-        clashes = []
-        for offset, side in _SPOTS:
-            text.set(position=offset, horizontalalignment=side)
-            box = text.get_window_extent()
-            is_inside = axes.bbox.contains(*box.min) and axes.bbox.contains(*box.max)
-            clashes.append(box.count_overlaps(taken) + (not is_inside))
-        offset, side = _SPOTS[clashes.index(min(clashes))]
+def _label(
+    axes: Axes, label: str, place: tuple[float, float], color: Any, taken: Sequence[Bbox]
+) -> Bbox:
+    """Takes the first spot inside the axes that covers the least of what is `taken`, or drawn."""
+    text = axes.annotate(label, place, (0, 0), textcoords="offset points", size=8, **AS_TEXT)
+    text.set(color=color, in_layout=False)
+    joins = (line for line in axes.lines if line.get_linestyle() != "None")
+    paths = [line.get_path().transformed(axes.transData) for line in joins]
+    clashes = []
+    for offset, side in _SPOTS:
         text.set(position=offset, horizontalalignment=side)
-        taken.append(text.get_window_extent())
+        box = text.get_window_extent()
+        is_inside = axes.bbox.contains(*box.min) and axes.bbox.contains(*box.max)
+        crossings = sum(path.intersects_bbox(box, filled=False) for path in paths)
+        clashes.append((box.count_overlaps(taken) + (not is_inside), crossings))
+    offset, side = _SPOTS[clashes.index(min(clashes))]
+    text.set(position=offset, horizontalalignment=side)
+    return text.get_window_extent()
