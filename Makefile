@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-x86 test-arm test-cuda test-families test-vllm lint bench bench-cuda check-gpu peers
+.PHONY: demo test test-x86 test-arm test-cuda test-families test-vllm lint bench bench-feedback bench-cuda check-gpu peers
 
 demo: $(VENV)/.has-core
 	$(RUN) -m nbquant report
@@ -37,6 +37,7 @@ test-cuda: $(VENV)/.has-test-cuda
 # Tiny models of every family, compressed and loaded. ARGS=--learn writes the table of families.
 test-families: $(VENV)/.has-peers
 	$(RUN) -m tests.families transformers $(ARGS)
+	$(RUN) -m tests.families blockwise $(filter-out --learn,$(ARGS))
 
 test-vllm: $(VENV)-vllm/.has-vllm
 	$(VENV)-vllm/bin/python -m tests.families vllm $(ARGS)
@@ -49,6 +50,9 @@ lint: $(VENV)/.has-lint
 
 bench: peers
 	$(RUN) -m benchmarks $(ARGS)
+
+bench-feedback: peers $(VENV)-llmcompressor/.has-llmcompressor
+	$(RUN) -m benchmarks.feedback $(ARGS)
 
 bench-cuda: $(VENV)/.has-cuda13 $(VENV)/.has-torch
 	$(RUN) -m benchmarks.cuda $(ARGS)
@@ -77,6 +81,12 @@ $(VENV)-vllm/.has-vllm: pyproject.toml tests/families/vllm-requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q -e . -r tests/families/vllm-requirements.txt
 	$(@D)/bin/python -m pip install -q --no-deps vllm==0.35.0
+	touch $@
+
+# Its pins conflict with those of the other peers. Only benchmarks use it.
+$(VENV)-llmcompressor/.has-llmcompressor:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q llmcompressor==0.15.0
 	touch $@
 
 $(VENV)/.has-core: pyproject.toml | $(RUN)
