@@ -1,7 +1,6 @@
 """Measures `nbquant compress` on a real model: `python -m benchmarks.checkpoints COMMAND`."""
 
 import argparse
-import math
 import pydoc_data.topics
 import shutil
 import statistics
@@ -17,14 +16,14 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import nbquant as nq
-from nbquant.checkpoint import Summary, compress
+from nbquant.checkpoint import Summary, compress, evaluate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCHEMES = ("int8", "fp8", "mxfp8", "int4", "int4 asymmetric", "nvfp4", "mxfp4")
 
 #: Prose from the Python Language Reference, which ships with Python.
 _TOPICS = ("objects", "execmodel", "types")
-_WINDOWS, _WINDOW_TOKENS = 4, 1024
+_SAMPLES, _SAMPLE_LENGTH = 4, 1024
 
 _BASELINE = "import shutil, sys, numba; shutil.copyfile(*sys.argv[1:])"
 _LLM_COMPRESSOR = """
@@ -39,25 +38,23 @@ model_free_ptq(*sys.argv[1:], scheme=scheme, ignore=ignore, device="cpu")
 
 
 def quality(source: Path, scratch: Path, arguments: argparse.Namespace) -> None:
-    """Size and perplexity, after checking that transformers finds nbquant's weights."""
-    import transformers
-
-    text = "\n".join(pydoc_data.topics.topics[topic] for topic in _TOPICS)
-    tokens = transformers.AutoTokenizer.from_pretrained(source)(text, return_tensors="pt").input_ids
-    windows = tokens[0, : _WINDOWS * _WINDOW_TOKENS].view(_WINDOWS, 1, _WINDOW_TOKENS)
-    for case in arguments.schemes or ("source", *SCHEMES):
-        if case == "source":
-            print(f"{case:<26}perplexity {_perplexity(_load(source), windows):.2f}", flush=True)
-            continue
+    """What `evaluate` finds, after checking that transformers finds nbquant's weights."""
+    text = scratch / "text.txt"
+    text.write_text("\n".join(pydoc_data.topics.topics[t] for t in _TOPICS), encoding="utf-8")
+    folders = []
+    for case in arguments.schemes or SCHEMES:
         name, *flags = case.split()
         for label, search in ((case, False), (f"{case}, searched", True)):
-            out = scratch / label
+            folders.append(out := scratch / label)
             summary = compress(source, out, name, asymmetric=bool(flags), clip_search=search)
-            model = _load(out)
-            _check_weights(model, source, out, summary)
-            figures = f"{_perplexity(model, windows):.2f}  {summary.bytes_after / 1e6:.1f} MB"
-            print(f"{label:<26}perplexity {figures}", flush=True)
-            shutil.rmtree(out)
+            _check_weights(source, out, summary)
+    result = evaluate(source, folders, text=text, samples=_SAMPLES, sample_length=_SAMPLE_LENGTH)
+    labels = "source", *(folder.name for folder in folders)
+    for label, score in zip(labels, (result.source, *result.quantized), strict=True):
+        print(
+            f"{label:<26}{score.bytes / 1e6:6.1f} MB  perplexity {score.perplexity:.2f}  "
+            f"KL {score.kl:.4f} +/- {score.kl_standard_error:.4f}"
+        )
 
 
 def speed(source: Path, scratch: Path, arguments: argparse.Namespace) -> None:
@@ -113,8 +110,8 @@ def _load(folder: Path) -> Any:
     return model
 
 
-def _check_weights(model: Any, source: Path, out: Path, summary: Summary) -> None:
-    loaded, stored = model.state_dict(), safe_open(out / "model.safetensors", "numpy")
+def _check_weights(source: Path, out: Path, summary: Summary) -> None:
+    loaded, stored = _load(out).state_dict(), safe_open(out / "model.safetensors", "numpy")
     for name, x in load_file(source / "model.safetensors").items():
         if name not in summary.kept:
             scheme = summary.scheme
@@ -124,13 +121,6 @@ def _check_weights(model: Any, source: Path, out: Path, summary: Summary) -> Non
             x = nq.fake_quantize_dynamic(x, scheme)
         if not np.array_equal(loaded[name].float().numpy(), x.astype(np.float32)):
             raise SystemExit(f"transformers has other values for {name} with {summary.scheme}")
-
-
-def _perplexity(model: Any, windows: Any) -> float:
-    import torch
-
-    with torch.no_grad():
-        return math.exp(statistics.mean(model(w, labels=w).loss.item() for w in windows))
 
 
 def _enlarged(source: Path, folder: Path, copies: int) -> Path:

@@ -20,6 +20,7 @@ import numpy as np
 from benchmarks.ggml import PREFIX, build
 from benchmarks.texts import news, wikipedia
 from nbquant.checkpoint import compress
+from nbquant.checkpoint._text import Text
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 MIXES = ("q2_k", "q3_k_m", "q4_k_m", "q6_k", "iq4_xs")
@@ -83,6 +84,40 @@ def large(arguments: argparse.Namespace) -> None:
             for tool in arguments.tools:
                 seconds, memory = _quantize(tool, source, out, mix, None, arguments.rounds)
                 print(f"{mix} {tool}: {seconds:.1f} s, {memory / 1e6:.0f} MB private", flush=True)
+
+
+def agreement(arguments: argparse.Namespace) -> None:
+    """`evaluate` beside `llama-perplexity`, on `llama-quantize`'s files."""
+    from nbquant.checkpoint._running.comparison import Comparison
+
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+        source, logits, text = (Path(scratch, name) for name in ("f32.gguf", "logits", "news.txt"))
+        files = [Path(scratch, f"{mix}.gguf") for mix in arguments.mixes]
+        text.write_text(news(arguments.folder), encoding="utf-8")
+        compress(arguments.model, source, "f32")
+        options = "--chunks", arguments.chunks, "--no-escape", "--kl-divergence-base", logits
+        _run_model("perplexity", source, "-f", text, *options)
+        for file in files:
+            _quantize(THEIRS, source, file, file.stem, None, 1)
+        samples = Text.checked("text", text, arguments.chunks, _CONTEXT)
+        comparison = Comparison(arguments.model, files, None, samples, arguments.chunks)
+        _, *results = comparison.run(lambda done, total: None)
+        titles = "Perplexity", "KL", "Same top token (%)"
+        _print_row("Mix", *(cell for title in titles for cell in (title, "By llama.cpp")))
+        print("|---" + "|--:" * 2 * len(titles) + "|")
+        for file, (_, tokens) in zip(files, results, strict=True):
+            log = _run_model("perplexity", file, "--kl-divergence", *options)
+            # llama-perplexity scores the second half of each chunk.
+            loss, kl, agrees = (values[:, _CONTEXT // 2 :].mean() for values in tokens)
+            cells = []
+            for name, ours, style in (
+                (r"Mean PPL\(Q\)", np.exp(loss), ".3f"),
+                ("Mean +KLD", kl, ".5f"),
+                ("Same top p", 100 * agrees, ".1f"),
+            ):
+                theirs = float(re.findall(rf"{name} *: +(\S+)", log)[0])
+                cells += [format(ours, style), format(theirs, style)]
+            _print_row(f"`{file.stem}`", *cells)
 
 
 def _prepare(model: str, arguments: argparse.Namespace) -> tuple[Path, Path, Path]:
@@ -203,12 +238,20 @@ def _print_row(*cells: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gguf_files")
     commands = parser.add_subparsers(required=True)
-    real, synthetic = (commands.add_parser(f.__name__, help=f.__doc__) for f in (quality, large))
-    for command, function, mixes in ((real, quality, MIXES), (synthetic, large, ["q4_k_m"])):
+
+    def add(function: Callable[..., None], *mixes: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(function.__name__, help=function.__doc__)
         command.set_defaults(run=function)
         command.add_argument("--mixes", nargs="+", default=mixes)
-        command.add_argument("--rounds", type=int, default=3, help="timed runs of each command")
         command.add_argument("--folder", type=Path, default=Path(".cache/gguf"), help="for results")
+        return command
+
+    real, synthetic = add(quality, *MIXES), add(large, "q4_k_m")
+    for command in real, synthetic:
+        command.add_argument("--rounds", type=int, default=3, help="timed runs of each command")
+    scores = add(agreement, "q8_0", "q4_k_m", "q2_k")
+    scores.add_argument("--model", default=MODELS[0])
+    scores.add_argument("--chunks", type=int, default=4, help=f"of {_CONTEXT} tokens")
     real.add_argument("--models", nargs="+", default=MODELS)
     real.add_argument("--importance", nargs="+", choices=("no", "yes"), default=("no", "yes"))
     real.add_argument(
