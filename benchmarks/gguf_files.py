@@ -88,7 +88,7 @@ def large(arguments: argparse.Namespace) -> None:
 
 def agreement(arguments: argparse.Namespace) -> None:
     """`evaluate` beside `llama-perplexity`, on `llama-quantize`'s files."""
-    from nbquant.checkpoint._running.comparison import Comparison
+    from nbquant.checkpoint._comparing.comparison import Comparison
 
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         source, logits, text = (Path(scratch, name) for name in ("f32.gguf", "logits", "news.txt"))

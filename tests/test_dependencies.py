@@ -20,6 +20,7 @@ EXTRAS = {
     "checkpoint": ["hub"],
     "_gguf": ["gguf"],
     "_running": ["calibration"],
+    "_comparing": ["calibration"],
     "plot": ["plot"],
     "kl_plot": ["plot"],
 }

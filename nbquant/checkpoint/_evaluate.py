@@ -45,7 +45,7 @@ def evaluate(
     if not (progress is None or callable(progress)):
         raise TypeError(f"progress must be a function or None, not {progress!r}")
     wanted = Text.checked("text", text, samples, sample_length)
-    from nbquant.checkpoint._running.comparison import Comparison
+    from nbquant.checkpoint._comparing.comparison import Comparison
 
     comparison = Comparison(source, paths, revision, wanted, SAMPLES)
     for model in comparison.models:

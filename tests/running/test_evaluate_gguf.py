@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nbquant.checkpoint import compress, evaluate
-from nbquant.checkpoint._running.comparison import Comparison
+from nbquant.checkpoint._comparing.comparison import Comparison
 from nbquant.checkpoint._text import Text
 from tests.gguf_files import llama_cpp
 from tests.gguf_files.folders import edit_json

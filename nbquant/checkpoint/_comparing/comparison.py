@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
+from nbquant.checkpoint._comparing.sameness import check_same_config, check_same_tensors
 from nbquant.checkpoint._running.blockwise import ENDS, Batch, Blockwise
 from nbquant.checkpoint._running.errors import CANNOT_RUN, as_refusal, enough_memory, quietly
-from nbquant.checkpoint._running.sameness import check_same_config, check_same_tensors
 from nbquant.checkpoint._running.samples import samples_of
 from nbquant.checkpoint._scored_model import ScoredModel, compared, open_original, open_quantized
 from nbquant.checkpoint._scores import TokenScores
