@@ -57,7 +57,7 @@ def choose_qparams(x: Operand, scheme: Scheme, *, importance: Operand | None = N
     """The qparams that `scheme` gives the finite values of `x`.
 
     `importance` has a finite number, 0 or more, for each column: see `InputObserver`. With it, each
-    block gets the range with the least squared error so weighted, of some thirty that are tried.
+    block gets the range with the least squared error so weighted, of a few dozen that are tried.
 
     Their arrays are on the device of `x`. Raises `TypeError` unless `x` holds floats and is in
     memory, and `ValueError` if the scheme's `axis` or `block` does not fit it. For a Dask array,
