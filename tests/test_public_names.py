@@ -92,6 +92,8 @@ def test_pickles_of_codes_and_observers():
     for kind in nq.MinMaxObserver, nq.MovingAverageObserver, nq.HistogramObserver:
         observer = kind(nq.Scheme("int8")).update(X)
         assert round_trip(observer).qparams() == observer.qparams()
+    stats = nq.InputObserver(hessian=True).update(X)
+    assert_same(round_trip(stats).hessian, stats.hessian)
 
 
 @pytest.mark.parametrize("name", layers())

@@ -122,6 +122,7 @@ REPLAYED = {
     "minmax, in pieces": on(nq.minmax, inputs=(normal(70_000),)),
     "choose_qparams": on(nq.choose_qparams, ROWS),
     "choose_qparams, with a search": on(nq.choose_qparams, ROWS.replace(clip_search=2)),
+    "choose_qparams, with importance": on(nq.choose_qparams, ROWS, importance=abs(X[0])),
     "quantize_dynamic, MXINT8": on(nq.quantize_dynamic, nq.MXINT8),
     "quantize_dynamic, NVFP4": on(nq.quantize_dynamic, nq.NVFP4),
     "fake_quantize_dynamic, a fixed tensor scale": on(
@@ -190,6 +191,15 @@ REFUSED = {
     "quantize, no seed": (on(nq.quantize, nq.choose_qparams(X, NOISY)), SEED),
     "quantize_dynamic, no seed": (on(nq.quantize_dynamic, NOISY), SEED),
     "ds_quantize, no seed": (on(deepspeed.ds_quantize, 8, 4, stochastic=True), SEED),
+    "InputObserver": (on(lambda x: nq.InputObserver(hessian=True).update(x)), WAITS),
+    "choose_qparams, importance on the GPU": (
+        on(lambda x, v: nq.choose_qparams(x, ROWS, importance=v), inputs=(X, abs(X[0]))),
+        WAITS,
+    ),
+    "quantize, with a Hessian": (
+        on(lambda x, h: nq.quantize(x, QP, hessian=h), inputs=(X, X.T @ X)),
+        WAITS,
+    ),
     "observer, new": (on(histogram), FIRST),
     "observer, from the CPU": (on(lambda x, seen: seen.update(x), histogram(X)), FIRST),
     "observer, state_dict": (of_result(histogram, lambda seen: seen.state_dict()), WAITS),

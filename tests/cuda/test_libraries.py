@@ -337,3 +337,13 @@ program = Program(lambda n: None, (tuple, int), np.dtype("int64"), (tuple,))
 print(".entry" in compile_ptx(program, (9, 0)), hasattr(np, "row_stack"))
 """
     assert output_of(code) == "True False\n"
+
+
+@pytest.mark.parametrize("library", ["torch"], indirect=True)
+@pytest.mark.filterwarnings("error:.* has no matrix products")
+def test_torch_does_the_algebra_of_error_feedback(library):
+    w, x, scheme = normal((3, 140), "f8"), normal((200, 140), "f8", 1), nq.Scheme("int4", axis=0)
+    stats = nq.InputObserver(hessian=True).update(library.put(x))
+    codes = nq.quantize_dynamic(library.put(w), scheme, hessian=stats).codes
+    expected = nq.quantize_dynamic(w, scheme, hessian=nq.InputObserver(hessian=True).update(x))
+    assert_same(library.get(codes), expected.codes)

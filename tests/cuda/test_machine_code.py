@@ -12,6 +12,7 @@ from nbquant._backend.device import ROUTINES
 from nbquant.cuda import _compiler, _copy, _driver
 from tests.cuda.families import FAMILIES, launches_of
 from tests.cuda.simulator import ptx_of
+from tests.support import normal
 
 _WIDE = r"\.global\.(v4\.[bsuf]32|v2\.[bsuf]64)"
 _BITS = np.dtype("uint32")
@@ -47,6 +48,21 @@ def test_assembles_with_wide_accesses_and_without_spills_or_float64(device, name
         assert re.search("ld" + _WIDE, ptx)
     if family.written >= 2 or name in ("unpack", "embedding bag"):
         assert re.search("st" + _WIDE, ptx)
+
+
+@pytest.mark.filterwarnings("ignore:.* has no matrix products")
+def test_the_kernels_of_calibration_assemble_without_spills(device, driver):
+    """Their scratch memory is a stack frame, and their sums are float64."""
+    w, x = (device.put(normal(shape)) for shape in ((2, 32), (40, 32)))
+    with driver.recording() as (_, launches):
+        stats = nq.InputObserver(hessian=True).update(x)
+        nq.quantize_dynamic(w, nq.Scheme("int4", block=16), hessian=stats)
+        nq.encode(w, "q4_1", hessian=stats)
+    for program in {launch.program for launch in launches}:
+        for architecture in (8, 0), (9, 0), (12, 0):
+            cubin, log = _compiler.assemble(ptx_of(program, architecture), architecture)
+            assert cubin.startswith(b"\x7fELF")
+            assert re.findall(r"(\d+) bytes spill", log) == ["0"] * 2
 
 
 @pytest.mark.parametrize("generation", [9, 12])

@@ -169,3 +169,26 @@ def test_a_few_ctas_loop_over_all_the_work(device, tiny_gpu):
         bags = range(8), range(8)
         expected = nq.embedding_bag(device.get(data), layout, *bags)
         assert_same(device.get(nq.embedding_bag(data, layout, *bags)), expected)
+
+
+@pytest.mark.parametrize("block", [4, 64, 2048])
+def test_hadamard(device, block):
+    x = normal((3, 2048))
+    assert_same(
+        device.get(nq.hadamard(device.put(x), block, seed=1)), nq.hadamard(x, block, seed=1)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.* has no matrix products")
+def test_calibration(device):
+    """Numba's arrays have their products computed on the host, so even the codes are the CPU's."""
+    w, x, scheme = normal((3, 160)), normal((200, 160), seed=1), nq.Scheme("int4", block=48)
+    stats = nq.InputObserver(hessian=True).update(device.put(x))
+    np.testing.assert_allclose(device.get(stats.importance), (x**2).mean(0), rtol=1e-5)
+    hessian = device.get(stats.hessian)
+    codes, qp = nq.quantize_dynamic(device.put(w), scheme, hessian=stats.hessian)
+    expected = nq.quantize_dynamic(w, scheme, hessian=hessian)
+    assert qp == expected.qparams
+    assert_same(device.get(codes), expected.codes)
+    data = nq.encode(device.put(w), "q4_0", hessian=stats.hessian)
+    assert_same(device.get(data), nq.encode(w, "q4_0", hessian=hessian))

@@ -75,6 +75,10 @@ def onnx_inputs(put, *shapes):
 #: Each takes a function that makes the library's array from NumPy's.
 CALLS = {
     "choose_qparams": lambda put: nq.choose_qparams(put(X), SCHEME),
+    "choose_qparams, with importance": lambda put: nq.choose_qparams(
+        put(X), SCHEME, importance=put(abs(DY[0]))
+    ),
+    "quantize, with a Hessian": lambda put: nq.quantize(put(X), QP, hessian=put(DY.T @ DY)),
     "minmax": lambda put: nq.minmax(put(X), axis=0),
     "quantize": lambda put: nq.quantize(put(X), QP),
     "dequantize": lambda put: nq.dequantize(put(CODES), QP),
@@ -97,6 +101,7 @@ CALLS = {
     "MinMaxObserver": observe(nq.MinMaxObserver),
     "MovingAverageObserver": observe(nq.MovingAverageObserver),
     "HistogramObserver": observe(nq.HistogramObserver),
+    "InputObserver": lambda put: nq.InputObserver().update(put(X)).update(put(DY)).importance,
     "quantize_per_tensor": lambda put: pytorch.quantize_per_tensor(put(X), 0.1, 1, torch.qint8)[0],
     "quantize_per_channel": lambda put: pytorch.quantize_per_channel(
         put(X), put(SCALES), put(ZEROS), 0, torch.qint8

@@ -8,6 +8,8 @@ from tests.process.scenarios import ROOT, run, write_beyond_an_output
 
 #: Every loop, with the shapes that end it in odd places.
 LOOPS = [
+    "calibrating/test_feedback.py::test_any_strides_and_out_give_the_same_codes",
+    "calibrating/test_importance.py::test_no_block_is_worse_than_the_oracles_best",
     "core/test_items.py::test_state_is_carried_along_each_row",
     "layouts/test_records.py",
     "core/test_granularity.py::test_any_layout[check_applied]",

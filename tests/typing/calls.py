@@ -96,6 +96,17 @@ def codes(x: np.ndarray, scheme: nq.Scheme) -> None:
     assert_type(nq.nn.qrelu(nq.nn.qadd(q, q, q.qparams)), nq.Quantized[np.ndarray])
 
 
+def calibration(x: np.ndarray, scheme: nq.Scheme) -> None:
+    stats = nq.InputObserver(hessian=True).update(x)
+    assert_type(stats.merge(stats), nq.InputObserver)
+    qp = nq.choose_qparams(x, scheme, importance=stats.importance)
+    assert_type(nq.quantize(x, qp, hessian=stats), np.ndarray)
+    assert_type(nq.quantize_dynamic(x, scheme, importance=[1.0], hessian=x).codes, np.ndarray)
+    assert_type(nq.encode(x, "q4_k", hessian=stats.hessian), np.ndarray)
+    nq.quantize(x, qp, hessian=nq.MinMaxObserver(scheme))  # type: ignore[arg-type]
+    nq.choose_qparams(x, scheme, importance=stats)  # type: ignore[arg-type]
+
+
 def wrong_names() -> None:
     _ = nq.MXFP16  # type: ignore[attr-defined]
     _ = nq.nn.QLinaer  # type: ignore[attr-defined]

@@ -90,6 +90,21 @@ def test_a_full_gpu_gives_the_cpus_bytes(torch, layout):
     assert_same_bytes(sums.cpu().numpy(), nq.embedding_bag(expected, layout, *bags))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("block", [32, 1024, 16384])
+def test_a_full_gpu_rotates_like_the_cpu(torch, block, dtype):
+    host = normal((1027, 16384), dtype)
+    y = nq.hadamard(to_torch(host).cuda(), block, seed=1)
+    assert_same_bytes(from_torch(y.cpu()), nq.hadamard(host, block, seed=1))
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_full_gpu_finds_the_cpus_ranges(torch, name):
+    host, importance = normal((3001, 1003)), np.exp(normal(1003, seed=1))
+    qp = nq.choose_qparams(torch.from_numpy(host).cuda(), SCHEMES[name], importance=importance)
+    assert qp == nq.choose_qparams(host, SCHEMES[name], importance=importance)
+
+
 def test_a_full_gpu_counts_like_the_cpu(torch):
     host = normal(1 << 24)
     ours, cpu = (nq.HistogramObserver(nq.Scheme("uint8")) for _ in range(2))
