@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-x86 test-arm test-cuda test-families test-vllm lint bench bench-feedback bench-cuda check-gpu peers
+.PHONY: demo test test-x86 test-arm test-cuda test-families test-vllm lint bench bench-feedback bench-models bench-cuda check-gpu peers
 
 demo: $(VENV)/.has-core
 	$(RUN) -m nbquant report
@@ -82,6 +82,9 @@ $(VENV)-vllm/.has-vllm: pyproject.toml tests/families/vllm-requirements.txt
 	$(@D)/bin/python -m pip install -q -e . -r tests/families/vllm-requirements.txt
 	$(@D)/bin/python -m pip install -q --no-deps vllm==0.35.0
 	touch $@
+
+bench-models: peers $(VENV)-llmcompressor/.has-llmcompressor
+	$(RUN) -m benchmarks.calibration compare $(ARGS)
 
 # Its pins conflict with those of the other peers. Only benchmarks use it.
 $(VENV)-llmcompressor/.has-llmcompressor:

@@ -2,13 +2,11 @@
 
 import argparse
 import hashlib
-import json
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ import gguf
 import numba
 import numpy as np
 
+from benchmarks.commands import Results, print_row, watch
 from benchmarks.ggml import PREFIX, build
 from benchmarks.texts import news, wikipedia
 from nbquant.checkpoint import compress
@@ -30,28 +29,11 @@ _THREADS = numba.config.NUMBA_NUM_THREADS
 _CONTEXT = 512
 
 
-class Results:
-    """Figures that outlive an interrupted run."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._known = json.loads(path.read_text()) if path.exists() else {}
-
-    def get(self, key: tuple[Any, ...], measure: Callable[..., Any], *arguments: Any) -> Any:
-        name = " ".join(map(str, (build(), *key)))
-        if name not in self._known:
-            self._known[name] = measure(*arguments)
-            partial = self._path.with_suffix(".partial")
-            partial.write_text(json.dumps(self._known, indent=1))
-            partial.replace(self._path)
-        return self._known[name]
-
-
 def quality(arguments: argparse.Namespace) -> None:
     """nbquant's files are made anew in every run, and scored again only if their bytes changed."""
     results, ratios = Results(arguments.folder / "results.json"), []
     figures = [f"{what}, {tool}" for what in ("MB", "Seconds", "KL") for tool in TOOLS]
-    _print_row("Model", "Mix", "Importance", *figures, "KL ratio")
+    print_row("Model", "Mix", "Importance", *figures, "KL ratio")
     print("|---|---|---" + "|--:" * (len(figures) + 1) + "|")
     for model in arguments.models:
         source, imatrix, logits = _prepare(model, arguments)
@@ -64,7 +46,7 @@ def quality(arguments: argparse.Namespace) -> None:
                 ratios.append(rows[0]["kl"] / rows[1]["kl"])
                 styles = {"megabytes": ".1f", "seconds": ".1f", "kl": ".4f"}
                 cells = [format(row[what], style) for what, style in styles.items() for row in rows]
-                _print_row(
+                print_row(
                     model.split("/")[-1], f"`{mix}`", has_importance, *cells, f"{ratios[-1]:.2f}"
                 )
     print(
@@ -103,7 +85,7 @@ def agreement(arguments: argparse.Namespace) -> None:
         comparison = Comparison(arguments.model, files, None, samples, arguments.chunks)
         _, *results = comparison.run(lambda done, total: None)
         titles = "Perplexity", "KL", "Same top token (%)"
-        _print_row("Mix", *(cell for title in titles for cell in (title, "By llama.cpp")))
+        print_row("Mix", *(cell for title in titles for cell in (title, "By llama.cpp")))
         print("|---" + "|--:" * 2 * len(titles) + "|")
         for file, (_, tokens) in zip(files, results, strict=True):
             log = _run_model("perplexity", file, "--kl-divergence", *options)
@@ -117,7 +99,7 @@ def agreement(arguments: argparse.Namespace) -> None:
             ):
                 theirs = float(re.findall(rf"{name} *: +(\S+)", log)[0])
                 cells += [format(ours, style), format(theirs, style)]
-            _print_row(f"`{file.stem}`", *cells)
+            print_row(f"`{file.stem}`", *cells)
 
 
 def _prepare(model: str, arguments: argparse.Namespace) -> tuple[Path, Path, Path]:
@@ -164,29 +146,11 @@ def _quantize(
     options = ["--imatrix", imatrix] if imatrix else []
     if tool == OURS:
         command = [sys.executable, "-m", "nbquant", "compress", source, out, "-s", mix, *options]
-        _watch(command, out)  # This may compile kernels.
+        watch(command, out)  # This may compile kernels.
     else:
         command = [PREFIX / "bin" / THEIRS, *options, source, out, mix, str(_THREADS)]
-    times, peaks = zip(*(_watch(command, out) for _ in range(rounds)), strict=True)
+    times, peaks = zip(*(watch(command, out) for _ in range(rounds)), strict=True)
     return statistics.median(times), max(peaks)
-
-
-def _watch(command: list[Any], out: Path) -> tuple[float, int]:
-    """Memory is sampled: the kernel's own peak would count the pages of mapped files too."""
-    out.unlink(missing_ok=True)
-    start, peak = time.perf_counter(), 0
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as child,
-    ):
-        while child.poll() is None:
-            status = Path(f"/proc/{child.pid}/status").read_text()
-            peak = max([peak, *map(int, re.findall(r"RssAnon:\s+(\d+) kB", status))])
-            time.sleep(0.01)
-        if child.returncode:
-            log.seek(0)
-            sys.exit(log.read().decode(errors="replace")[-2000:])
-    return time.perf_counter() - start, 1024 * peak
 
 
 def _divergence(model: Path, logits: Path) -> float:
@@ -229,10 +193,6 @@ def _write_synthetic(path: Path, layers: int) -> list[int]:
     writer.write_tensors_to_file()
     writer.close()
     return [rows * columns for rows, columns in shapes.values()]
-
-
-def _print_row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
