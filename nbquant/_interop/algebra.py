@@ -15,6 +15,7 @@ from nbquant._base.blocks import Granularity, grid_of
 from nbquant._base.checks import is_instance
 from nbquant._base.dtypes import FLOAT32, FLOAT64
 from nbquant._interop.arrays import take
+from nbquant.cpu._launch import leaving_the_cores
 
 #: An array of the library. Callers use only what NumPy, torch, CuPy and JAX have in common.
 Matrix = Any
@@ -72,9 +73,15 @@ class Algebra:
         """`x.T @ x`, of which NumPy computes only half."""
         return x.T @ x
 
-    def settings(self) -> contextlib.AbstractContextManager[Any]:
-        """Those under which to compute."""
-        return np.errstate(all="ignore")
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        """Those under which to compute.
+
+        Idle threads of BLAS and of Numba spin, and would slow each other by more than a kernel
+        gains from its threads.
+        """
+        with np.errstate(all="ignore"), leaving_the_cores():
+            yield
 
 
 class _Own(Algebra):
@@ -121,13 +128,15 @@ class _Torch(_Own):
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
         kind = "cpu" if self.device.is_host else "cuda"
-        with self.xp.no_grad(), self.xp.autocast(kind, enabled=False), super().settings():
+        with self.xp.no_grad(), self.xp.autocast(kind, enabled=False), np.errstate(all="ignore"):
             yield
 
 
 class _Jax(_Own):
-    def settings(self) -> contextlib.AbstractContextManager[Any]:
-        return sys.modules["jax"].default_matmul_precision("highest")
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        with sys.modules["jax"].default_matmul_precision("highest"):
+            yield
 
 
 def column_squares(device: Device, x: Array) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -81,6 +82,11 @@ class Moments:
 
 def moments_of(device: Device, x: Array, with_products: bool) -> Moments:
     """`x` is in C order."""
+    with algebra_of(device).settings() if with_products else contextlib.nullcontext():
+        return _moments_of(device, x, with_products)
+
+
+def _moments_of(device: Device, x: Array, with_products: bool) -> Moments:
     x = x.reshape((rows := math.prod(x.shape[:-1]), x.shape[-1]))
     squares = column_squares(device, x)
     if not np.isfinite(squares).all():

@@ -83,9 +83,9 @@ def _targets(
             tile = Tile(start, stop - start, algebra.array(square), algebra.array(carried))
             device.run_items(sweep, rows, TILE * TILE, state, tile, *operands)
         gains = device.upload(_least_gains(algebra, factor, state))
-    del state, errors, plain
-    result = device.empty(x.shape, dtype)
-    device.run_items(FromColumns(dtype), rows, width, x, result, targets, gains, *turning)
+        del state, errors, plain
+        result = device.empty(x.shape, dtype)
+        device.run_items(FromColumns(dtype), rows, width, x, result, targets, gains, *turning)
     return result
 
 

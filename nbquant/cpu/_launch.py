@@ -1,11 +1,12 @@
 """Runs the tasks of a job, on Numba's threads where that is worthwhile and safe."""
 
+import contextlib
 import functools
 import operator
 import os
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -85,6 +86,17 @@ def _run_large(template: bytes, job: Hashable, tasks: int, work: int, values: li
             _CONTENTION.record_serial(job, seconds)
     finally:
         _POOL.release()
+
+
+@contextlib.contextmanager
+def leaving_the_cores() -> Iterator[None]:
+    """Keeps launches on one thread, while another library's threads have the cores."""
+    is_held = _POOL.acquire(blocking=False)
+    try:
+        yield
+    finally:
+        if is_held:
+            _POOL.release()
 
 
 def _threads_are_safe() -> bool:

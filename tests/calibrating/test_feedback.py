@@ -6,6 +6,7 @@ import pytest
 
 import nbquant as nq
 from nbquant._interop import algebra
+from nbquant.cpu import _launch
 from tests import oracle
 from tests.calibrating.oracle import hessian_of, inputs, output_error, with_feedback
 from tests.layouts.searched import kind_of, read_by_gguf
@@ -252,6 +253,15 @@ def test_a_bad_hessian_is_refused_before_anything_is_written(hessian, error, mes
         with pytest.raises(error, match=message):
             function(w, how, hessian=hessian, out=out)
         assert (out == 1).all()
+
+
+def test_kernels_leave_the_cores_to_blas_and_get_them_back_after_a_refusal(monkeypatch):
+    held = []
+    monkeypatch.setattr(algebra.Algebra, "cholesky", lambda *a: held.append(_launch._POOL.locked()))
+    with pytest.raises(ValueError, match="semi-definite"):
+        nq.quantize_dynamic(normal((2, COLUMNS)), INT4, hessian=H)
+    assert set(held) == {True}
+    assert not _launch._POOL.locked()
 
 
 def test_other_refusals():
