@@ -14,7 +14,7 @@ from nbquant._base.eager import eager
 from nbquant._base.typing import Operand
 from nbquant._interop.arrays import Source, lazy_version
 from nbquant._observers.moments import Moments, checked_moments, moments_of
-from nbquant._ops.hessian import HasHessian, Hessian, damping_for
+from nbquant._ops.hessian import HasHessian, Hessian
 
 
 class InputObserver(HasHessian):
@@ -126,8 +126,7 @@ class InputObserver(HasHessian):
     def _hessian(self) -> Hessian:
         moments, factored = self._seen(with_hessian=True), self._factored
         if factored is None or factored[0] is not moments:
-            damping = damping_for(moments.squares.size, moments.count)
-            hessian = Hessian(moments.device, moments.mean_products(), damping)
+            hessian = Hessian(moments.device, moments.mean_products(), moments.count)
             factored = self._factored = moments, hessian
         return factored[1]
 

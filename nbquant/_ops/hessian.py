@@ -1,5 +1,6 @@
 """`hessian=`: the mean outer product of a layer's inputs, and its factorization."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,12 @@ from nbquant._interop.algebra import Algebra, Matrix, algebra_of, column_squares
 from nbquant._interop.arrays import check_same_device, take_typed
 
 #: Each column is damped by a share of its own importance, so that large ones do not drown others.
-LEAST_DAMPING = 0.01
+_LEAST_DAMPING = 0.01
 #: And by this share of the mean, for those that are dead.
 _FLOOR = 1e-4
+#: With fewer rows than columns, a column can be idle by chance. So each is also taken to have had
+#: the median importance in this many more rows.
+_SUPPOSED_ROWS = 8
 #: Each time that rounding leaves the matrix indefinite, the damping is ten times as large.
 _ATTEMPTS = 3
 
@@ -36,10 +40,12 @@ class Factor(NamedTuple):
 class Hessian:
     """A checked matrix, which keeps its factors for the next layer that has the same inputs."""
 
-    def __init__(self, device: Device, matrix: Array, damping: float = LEAST_DAMPING) -> None:
+    def __init__(self, device: Device, matrix: Array, rows: float = math.inf) -> None:
+        """The fewer `rows` it is the mean of, the more of what its columns share is chance."""
         if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
             raise ValueError(f"hessian must be a square matrix, not of shape {matrix.shape}")
-        self._device, self._matrix, self._damping = device, matrix, damping
+        self._device, self._matrix = device, matrix
+        self._damping = max(_LEAST_DAMPING, matrix.shape[0] / rows)
         self._factors: dict[np.dtype, Factor] = {}
         algebra = algebra_of(device)
         with algebra.settings():
@@ -52,6 +58,10 @@ class Hessian:
             raise ValueError(
                 f"hessian must have no negative diagonal, not {self.importance[at]} at index {at}"
             )
+        self._supposed = 0.0
+        if rows < self.importance.size and self.importance.any():
+            self._supposed = np.median(self.importance[self.importance > 0]) * _SUPPOSED_ROWS / rows
+            self.importance += self._supposed
 
     def check_fits(self, device: Device, x: Array) -> None:
         check_same_device("hessian", self._device, device)
@@ -71,7 +81,8 @@ class Hessian:
             factor = self.factor(algebra, FLOAT32)
             pivots = np.square(algebra.get(algebra.of(factor.lower).diagonal()), dtype=FLOAT64)
         damping, places = map(self._device.download, (factor.damping, factor.places))
-        return pivots[places] / (self.importance / self._unit + damping[places])
+        diagonal = (self.importance - self._supposed) / self._unit
+        return pivots[places] / (diagonal + damping[places])
 
     @property
     def _unit(self) -> float:
@@ -117,11 +128,6 @@ def _richest_tiles(device: Device, lower: Array) -> list[int]:
     starts = np.arange(0, width := lower.shape[0], TILE)
     yields = np.add.reduceat(column_squares(device, lower), starts) / (width - starts)
     return starts[np.argsort(-yields, kind="stable")].tolist()
-
-
-def damping_for(columns: int, rows: int) -> float:
-    """The fewer rows were seen, the more of what their columns have in common is chance."""
-    return max(LEAST_DAMPING, columns / rows)
 
 
 class HasHessian:
