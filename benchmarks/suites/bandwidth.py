@@ -44,16 +44,10 @@ def cases() -> Iterator[Case]:
     for layout in ("rowwise8", "rowwise4", "q8_0", "q4_0"):
         blockwise[f"{layout} encode"] = lambda name=layout: (nq.encode, x(), name)
         blockwise[f"{layout} decode"] = lambda name=layout: (nq.decode, nq.encode(x(), name), name)
-    for block, dtype in (32, "float32"), (128, "bfloat16"), (4096, "float32"), (16384, "float32"):
-        blockwise[f"Hadamard, blocks of {block:,}, {dtype}"] = partial(_hadamard, block, dtype)
     yield Case("min-max", 0.85, minmax)
     for target, calls in ((0.85, elementwise), (0.6, blockwise)):
         for name, make_call in calls.items():
             yield Case(name, target, partial(against_copy, make_call))
-
-
-def _hadamard(block: int, dtype: str) -> tuple[Any, ...]:
-    return partial(nq.hadamard, seed=0), normal(SHAPE, dtype).reshape(-1, block), block
 
 
 def against_copy(make_call: Callable[[], tuple[Any, ...]]) -> Contest:

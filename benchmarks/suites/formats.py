@@ -3,17 +3,15 @@
 import sys
 from collections.abc import Iterator
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 import nbquant as nq
 from benchmarks import ggml
-from benchmarks.checks import close, same
+from benchmarks.checks import same
 from benchmarks.compiled import compiled
 from benchmarks.data import as_torch, normal
-from benchmarks.hadamard import by_matmul
 from benchmarks.harness import Call, Case, Contest, Peer
 
 _TORCH_NAMES = {"rowwise8": "byte", "rowwise4": "4bit"}
@@ -40,8 +38,6 @@ def cases() -> Iterator[Case]:
         yield Case(f"GGUF {layout} encode", target, partial(gguf_encode, layout))
     for layout in ("q4_0", "q8_0"):
         yield Case(f"GGUF {layout} decode", 1, partial(gguf_decode, layout))
-    for block in (32, 128, 4096):
-        yield Case(f"Hadamard, blocks of {block:,}", 1, partial(hadamard, block))
 
 
 def _torch_rowwise(layout: str, operator: str, *arrays: np.ndarray) -> dict[str, Peer]:
@@ -207,18 +203,3 @@ def gguf_decode(layout: str) -> Contest:
     data = ggml.encode(normal(), layout)
     peer = Peer(partial(ggml.decode, data, layout), same)
     return Contest(partial(nq.decode, data, layout), {"ggml": peer})
-
-
-def hadamard(block: int) -> Contest:
-    """fht_cpu does not scale its result, which is left to the check."""
-    x, check = normal(), close(noise=1e-5)
-    peers = {"torch matmul": Peer(by_matmul(as_torch(x), block), check)}
-    if find_spec("fht_cpu"):
-        from fht_cpu import fht
-
-        blocks = x.reshape(-1, block)
-        peers["fht_cpu"] = Peer(
-            partial(fht, blocks, out=np.empty_like(blocks)),
-            lambda ours, theirs: check(ours, theirs.reshape(x.shape) * block**-0.5),
-        )
-    return Contest(partial(nq.hadamard, x, block), peers)

@@ -165,15 +165,15 @@ def test_the_model_is_closer_and_no_matrix_is_missed(model_type, options, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("model_type", "mix"), [("llama", "q4_k_m"), ("qwen3", "q4_0"), ("gpt2", "q2_k_s")]
+    ("model_type", "mix"), [("llama", "q4_k_m"), ("qwen3", "q4_0"), ("gpt2", "q2_k")]
 )
 def test_gguf(model_type, mix, tmp_path):
     pytest.importorskip("gguf")
     folder = save_model(tmp_path / "model", model_type, hidden_size=256, num_hidden_layers=1)
-    plain = compress(folder, "plain.gguf", mix.removesuffix("_s"))
+    plain = compress(folder, "plain.gguf", mix)
     summary = compress(folder, "calibrated.gguf", mix, **CALIBRATED)
     assert summary.advice is None
-    assert (plain.advice is not None) == (mix == "q2_k_s")
+    assert (plain.advice is not None) == (mix == "q2_k")
     ours, theirs = kls(folder, "calibrated.gguf", "plain.gguf")
     assert ours < 0.8 * theirs
     options = "-f", "text.txt", "-c", 32, "--chunks", 1
@@ -266,8 +266,9 @@ def test_bad_options_are_refused_before_any_work(
     assert set(tmp_path.iterdir()) == before
 
 
-def test_a_gguf_source_is_refused(cli, model):
+def test_a_text_stands_for_an_importance_file_unless_the_source_is_gguf(cli, model):
     pytest.importorskip("gguf")
+    assert compress(model, "small.gguf", "q2_k_s", **CALIBRATED).scheme == "q2_k_s"
     compress(model, "float.gguf", "f16")
     assert "give --imatrix" in cli.fails(
         "compress", "float.gguf", "o.gguf", "--calibration=text.txt"

@@ -7,7 +7,7 @@ choice is itself a request, so the options that are printed give the same checkp
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -35,14 +35,6 @@ _LIKE_LAYERS = "like layers"
 _Storages: TypeAlias = dict[str, Storage]
 
 
-@dataclass(frozen=True)
-class _Way:
-    """Not every runtime and family takes a scheme for each layer, or for the embedding its own."""
-
-    is_mixed: bool
-    embeddings: str | None
-
-
 class FolderSizer:
     """Refuses a budget that is too small as it is made."""
 
@@ -52,19 +44,17 @@ class FolderSizer:
         self._plan_for, self._budget, self._shard_size = plan_for, budget, shard_size
         self._plain = plain = plan_for(request)
         self._request = replace(request, options=Options(clip_search=request.options.clip_search))
-        self._tensors = {tensor.name: tensor for tensor in plain.selection.tensors}
         names = _scheme_names(list(plain.selection.layers), request.options)
-        ways = [_Way(is_mixed, request.embeddings) for is_mixed in (True, False)]
-        if not request.embeddings:
-            ways += [_Way(True, "int8"), _Way(False, _LIKE_LAYERS)]
-        #: For each way, what each scheme gives if all layers have it.
-        self._uniform = {way: self._uniform_plans(way, names) for way in ways}
-        self._kl: Counter[tuple[str, nq.Scheme]] = Counter()
-        self._schemes: dict[str, set[nq.Scheme]] = {}
+        # In transformers, an embedding that differs from the layers must be int8.
+        embeddings = [request.embeddings] if request.embeddings else [None, "int8", _LIKE_LAYERS]
+        #: For each scheme of the embedding, what each other gives if all layers have it.
+        self._uniform = {scheme: self._uniform_plans(scheme, names) for scheme in embeddings}
+        #: For each matrix, the expected KL of each scheme that it could get.
+        self._kl: dict[str, dict[nq.Scheme, float]] = {}
         plans = [plan for by_name in self._uniform.values() for plan in by_name.values()]
         for plan in plans:
-            for layer, storage in plan.selection.layers.items():
-                self._schemes.setdefault(layer.name, set()).add(storage.scheme)
+            for name, storage in _storages(plan).items():
+                self._kl.setdefault(name, {})[storage.scheme] = 0.0
         if not plans:
             raise ValueError("--size has no scheme that loads with these options: give --scheme")
         check_budget(budget, min(map(self._size_of, plans)))
@@ -72,13 +62,13 @@ class FolderSizer:
     @property
     def wanted(self) -> set[str]:
         """The matrices whose sensitivities count."""
-        return set(self._schemes)
+        return set(self._kl)
 
     def choose(self, sensitivities: Iterable[tuple[str, Sensitivity]]) -> tuple[Plan, Fit]:
         for name, sensitivity in sensitivities:
-            for scheme in self._schemes[name]:
-                self._kl[name, scheme] += sensitivity.kl_in(scheme)  # type: ignore[assignment]
-        found = [pair for way in self._uniform for pair in self._fitting(way)]
+            for scheme in self._kl[name]:
+                self._kl[name][scheme] += sensitivity.kl_in(scheme)
+        found = [pair for embeddings in self._uniform for pair in self._fitting(embeddings)]
         request, plan = min(found, key=lambda pair: (self._kl_of(pair[1]), self._size_of(pair[1])))
         if "vLLM" in _runtimes(self._plain) - _runtimes(plan):
             plan.selection.warnings.append(
@@ -88,12 +78,12 @@ class FolderSizer:
         options = as_arguments(request.scheme, request.embeddings, request.layers, request.ignore)
         return plan, Fit(options, self._kl_of(plan))
 
-    def _uniform_plans(self, way: _Way, names: Sequence[str]) -> dict[str, Plan]:
-        plans = {name: self._loadable(self._uniform_request(way, name)) for name in names}
+    def _uniform_plans(self, embeddings: str | None, names: Sequence[str]) -> dict[str, Plan]:
+        plans = {name: self._loadable(self._uniform_request(embeddings, name)) for name in names}
         return {name: plan for name, plan in plans.items() if plan}
 
-    def _uniform_request(self, way: _Way, scheme: str) -> Request:
-        embeddings = scheme if way.embeddings == _LIKE_LAYERS else way.embeddings
+    def _uniform_request(self, embeddings: str | None, scheme: str) -> Request:
+        embeddings = scheme if embeddings == _LIKE_LAYERS else embeddings
         return replace(self._request, scheme=scheme, embeddings=embeddings)
 
     def _loadable(self, request: Request) -> Plan | None:
@@ -109,68 +99,55 @@ class FolderSizer:
                 return plan
         return None
 
-    def _fitting(self, way: _Way) -> Iterator[tuple[Request, Plan]]:
-        """The plans of that way within the budget: the uniform ones, and the best mix."""
-        uniform = self._uniform[way]
-        for name, plan in uniform.items():
+    def _fitting(self, embeddings: str | None) -> Iterator[tuple[Request, Plan]]:
+        """The uniform plans within the budget, and the best mixes. Some families take no mix."""
+        for name, plan in self._uniform[embeddings].items():
             if self._size_of(plan) <= self._budget:
-                yield self._uniform_request(way, name), plan
-        if not uniform:
-            return
-        units, first = self._units(way), next(iter(uniform.values()))
+                yield self._uniform_request(embeddings, name), plan
+        for is_by_layer in (False,) if embeddings == _LIKE_LAYERS else (False, True):
+            if self._uniform[embeddings] and (mix := self._best_mix(embeddings, is_by_layer)):
+                yield mix
+
+    def _best_mix(self, embeddings: str | None, is_by_layer: bool) -> tuple[Request, Plan] | None:
+        uniform = self._uniform[embeddings]
+        units, first = _units(list(uniform.values()), is_by_layer), next(iter(uniform.values()))
         storages = {name: _storages(plan) for name, plan in uniform.items()}
         menus = [[self._offer(n, s, unit) for n, s in storages.items()] for unit in units.values()]
-        # The bytes that no choice changes, and then also any that the menus have missed.
+        # What is left beside the bytes that no choice changes.
         room = self._budget - self._size_of(first) + sum(menu[0].bytes for menu in menus)
         while offers := allocate(menus, room):
-            request = self._request_for(way, units, offers)
-            if not (mixed := self._loadable(request)):
-                return
-            if (excess := self._size_of(mixed) - self._budget) <= 0:
-                yield request, mixed
-                return
-            room = min(room, sum(offer.bytes for offer in offers)) - excess
-
-    def _units(self, way: _Way) -> dict[str, list[Tensor]]:
-        """The layers that the user has left open, in sets that must share a scheme."""
-        plans = list(self._uniform[way].values())
-        selection, storages = plans[0].selection, list(map(_storages, plans))
-        unnamed, units = set(selection.unnamed_in_vllm), dict[str, list[Tensor]]()
-        for layer in selection.tensors:
-            if len({(own := each.get(layer.name)) and own.scheme for each in storages}) == 1:
-                continue
-            if is_expert(layer):
-                unit = _EXPERTS
-            elif way.is_mixed and layer not in unnamed:
-                unit = selection.architecture.uniform_name(layer)
-            else:
-                unit = _ALL
-            units.setdefault(unit, []).append(layer)
-        return units
+            request = self._request_for(embeddings, units, offers)
+            if not (plan := self._loadable(request)):
+                break
+            if (excess := self._size_of(plan) - self._budget) <= 0:
+                return request, plan
+            # A mix can cost more than its parts, as when a tower must then stay floats.
+            room = sum(offer.bytes for offer in offers) - excess
+        return None
 
     def _offer(self, scheme: str, storages: _Storages, unit: Sequence[Tensor]) -> Offer:
         size = sum(_stored_bytes(layer, storages.get(layer.name)) for layer in unit)
-        kl = sum(self._kl[t.name, storages[t.name].scheme] for t in unit if t.name in storages)
+        kl = sum(self._kl[t.name][storages[t.name].scheme] for t in unit if t.name in storages)
         return Offer(scheme, size, kl)
 
     def _request_for(
-        self, way: _Way, units: dict[str, list[Tensor]], offers: Sequence[Offer]
+        self, embeddings: str | None, units: dict[str, list[Tensor]], offers: Sequence[Offer]
     ) -> Request:
         """Experts get the main scheme, since a pattern that names them is meant for vLLM alone."""
         chosen = {unit: offer.scheme for unit, offer in zip(units, offers, strict=True)}
         main = chosen.get(_EXPERTS) or Counter(chosen.values()).most_common(1)[0][0]
-        request = self._uniform_request(way, chosen.get(_ALL, main))
-        kinds = self._plain.selection.kinds
+        request = self._uniform_request(embeddings, chosen.get(_ALL, main))
+        kinds = {tensor.name: kind for tensor, kind in self._plain.selection.kinds.items()}
         others = {
             module_of(layer): scheme
             for unit, scheme in chosen.items()
             for layer in units[unit]
-            if scheme != main and kinds.get(layer) not in ("tokens", "tied")
+            if scheme != main and kinds[layer.name] not in ("tokens", "tied")
         }
         return replace(request, scheme=main, layers=layer_patterns(others) + request.layers)
 
     def _kl_of(self, plan: Plan) -> float:
-        return sum(self._kl[name, storage.scheme] for name, storage in _storages(plan).items())
+        return sum(self._kl[name][storage.scheme] for name, storage in _storages(plan).items())
 
     def _size_of(self, plan: Plan) -> int:
         """At least that of the weight files."""
@@ -191,6 +168,23 @@ def _scheme_names(layers: Sequence[Tensor], options: Options) -> list[str]:
         return [f"{name}-asym" for name in symmetric]
     per_channel = ["int8-channel"] * (options.group_size is None)
     return [*symmetric, *(f"{name}-asym" for name in symmetric[:-1]), *per_channel]
+
+
+def _units(uniform: Sequence[Plan], is_by_layer: bool) -> dict[str, list[Tensor]]:
+    """The layers that the user has left open, in sets that must share a scheme."""
+    selection, storages = uniform[0].selection, list(map(_storages, uniform))
+    unnamed, units = set(selection.unnamed_in_vllm), dict[str, list[Tensor]]()
+    for layer in selection.tensors:
+        if len({(own := each.get(layer.name)) and own.scheme for each in storages}) == 1:
+            continue
+        if is_expert(layer):
+            unit = _EXPERTS
+        elif is_by_layer and layer not in unnamed:
+            unit = selection.architecture.uniform_name(layer)
+        else:
+            unit = _ALL
+        units.setdefault(unit, []).append(layer)
+    return units
 
 
 def _runtimes(plan: Plan) -> set[str]:
