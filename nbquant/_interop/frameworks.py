@@ -160,7 +160,7 @@ class Jax(Library):
         if isinstance(value, jax.core.Tracer):
             raise TypeError(
                 f"{name} must be a concrete array, not a JAX tracer: "
-                "under jit, grad or vmap, use nbquant.jax.fake_quantize"
+                "call this outside jit, grad and vmap, or use nbquant.jax.fake_quantize"
             )
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
             raise TypeError(f"{name} must be an array of numbers, not of {value.dtype}")

@@ -6,7 +6,7 @@ import numpy as np
 
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, FLOAT64, INTEGERS
 from nbquant._interop.arrays import take_typed
-from nbquant._ops.hessian import Hessian
+from nbquant._ops.hessian import HasHessian, Hessian
 
 #: The least that a column counts beside the most important of its block, for codes of 4 bits. It is
 #: four times as much for each further bit up to 8, so that no column is given up for the last
@@ -18,6 +18,8 @@ def checked_importance(importance: Any, hessian: Hessian | None = None) -> np.nd
     """As float64, on the host. If it is None, that of any Hessian takes its place."""
     if importance is None:
         return None if hessian is None else hessian.importance
+    if isinstance(importance, HasHessian):
+        raise TypeError("importance must be an array, not an observer: give its .importance")
     device, array = take_typed("importance", importance, (*COMPUTE_DTYPE, *INTEGERS))
     if array.ndim != 1:
         raise ValueError(f"importance must have one axis, not shape {array.shape}")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from nbquant._base import checks
 from nbquant._base.printable import one_line_errors
@@ -67,7 +68,7 @@ def compress(
         request = Request.checked(scheme, options, ignore, layer, embeddings, activations)
         if size is not None and request.activations:
             raise ValueError("--size weighs only the errors of weights: leave out --activations")
-        return compress_to_folder(job, request, shard_size)
+        return compress_to_folder(job, replace(request, is_sized=size is not None), shard_size)
     _gguf_request.refuse_options(
         group_size=group_size is not None,
         asymmetric=asymmetric,

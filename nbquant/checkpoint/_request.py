@@ -23,6 +23,8 @@ class Request:
     layers: list[tuple[str, str]]
     embeddings: str | None
     activations: bool
+    #: Whether `--size` will choose the schemes.
+    is_sized: bool = False
 
     @classmethod
     def checked(

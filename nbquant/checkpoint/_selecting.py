@@ -204,9 +204,12 @@ def _check_effect(selection: Selection, request: Request) -> None:
     if not selection.layers:
         found = "; ".join(dict.fromkeys(selection.kept.values())) or "nothing"
         is_possible = any(REASONS[kind] in selection.kept.values() for kind in _ON_REQUEST)
-        advice = f". For transformers alone, add --layer '*={request.scheme}'" * is_possible
+        chooser = "--size" if request.is_sized else request.scheme
+        advice = f". For transformers alone, add --layer '*={request.scheme}'"
+        advice += " in place of --size, or write a .gguf file" * request.is_sized
         raise ValueError(
-            f"the model has no layer that {request.scheme} can compress. It has: {found}{advice}"
+            f"the model has no layer that {chooser} can compress. It has: {found}"
+            + advice * is_possible
         )
     if request.embeddings and not selection.embeddings:
         (reason, *_) = (why for t, why in selection.kept.items() if selection.kinds[t] == "tokens")

@@ -85,6 +85,8 @@ class Text:
 
 def _document(value: Any) -> str | Chat:
     match value:
+        case [str(), *_] | [{"text": _}, *_] | [{"messages": _}, *_]:
+            raise ValueError("it is one JSON array. Give each of its items a line")
         case {"messages": list(messages)} | list(messages):
             if not all(map(_is_message, messages)):
                 raise ValueError("each message needs a role and a content")
@@ -99,6 +101,6 @@ def _document(value: Any) -> str | Chat:
 def _is_message(value: Any) -> bool:
     """A template renders a content that is missing as nothing."""
     match value:
-        case {"role": str(), "content": _} | {"role": str(), "tool_calls": _}:
+        case {"role": str(), "content": str() | list()} | {"role": str(), "tool_calls": list()}:
             return True
     return False

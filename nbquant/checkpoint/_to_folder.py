@@ -76,7 +76,7 @@ def compress_to_folder(job: Job, request: Request, shard_size: int) -> Summary:
         chosen.caveats,
         work.samples,
         **(fit._asdict() if fit else {}),
-        advice=None if work.calibration else advice_on_ruin(selection),
+        advice=(fit and fit.advice) if work.calibration else advice_on_ruin(selection),
     )
 
 

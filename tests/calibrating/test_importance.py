@@ -100,3 +100,9 @@ def test_an_mx_block_with_a_nan_keeps_its_nan_scale():
 def test_bad_importance(w, importance, message):
     with pytest.raises(ValueError, match=message):
         nq.choose_qparams(w, nq.Scheme("int8"), importance=importance)
+
+
+def test_an_observer_in_place_of_its_importance():
+    w = np.ones((2, 4))
+    with pytest.raises(TypeError, match=r"give its \.importance"):
+        nq.choose_qparams(w, nq.Scheme("int8"), importance=nq.InputObserver().update(w))

@@ -46,7 +46,23 @@ def save_model(folder, model_type="llama", *, dtype="float32", seed=0, adds_bos=
     known = transformers.AutoConfig.for_model(model_type).to_dict()
     optional = {key: value for key, value in _OPTIONAL.items() if key in known}
     settings = _SIZES | optional | _OF_TYPE.get(model_type, {}) | settings
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    return _save(
+        folder, transformers.AutoConfig.for_model(model_type, **settings), dtype, seed, adds_bos
+    )
+
+
+def save_with_tower(folder, width=64):
+    """A Gemma 3 whose vision tower has as many blocks as its language model."""
+    text = _SIZES | {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16}
+    vision = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": 4}
+    vision |= {"num_hidden_layers": 3, "image_size": 28, "patch_size": 14, "vision_use_head": False}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    return _save(folder, config)
+
+
+def _save(folder, config, dtype="float32", seed=0, adds_bos=False):
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():

@@ -9,7 +9,7 @@ from nbquant.checkpoint._running.blockwise import ENDS, Blockwise
 from nbquant.checkpoint._source import open_source
 from tests.families.blockwise import verdict
 from tests.gguf_files.folders import edit_json
-from tests.running.models import load, save_model
+from tests.running.models import load, save_model, save_with_tower
 
 POPULAR = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox"),
@@ -57,6 +57,11 @@ def test_a_tied_head_that_is_stored_twice_is_loaded_once(tmp_path):
         assert sorted(len(filling.places) for filling in weights) == [1, 2]
 
 
+def test_a_larger_tower_of_the_same_depth_is_not_taken_for_the_blocks(tmp_path):
+    result, why = outcome(save_with_tower(tmp_path, width=128))
+    assert result == "right", why
+
+
 def test_only_the_loaded_stage_has_values(tmp_path):
     runner = runner_of(save_model(tmp_path))
 
@@ -86,6 +91,7 @@ def test_tensors_that_do_not_fit_the_config(edit, message, tmp_path):
     [
         ({"architectures": ["BertForMaskedLM"]}, "it is a BertForMaskedLM"),
         ({"is_decoder": False}, "it is not causal"),
+        ({"model_type": "llava"}, "no such class for the model type 'llava'$"),
         ({"model_type": "unheard-of"}, "cannot be run as a causal language model"),
     ],
 )

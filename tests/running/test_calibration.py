@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from nbquant.checkpoint import compress, evaluate
+from nbquant.checkpoint._measured import LayerInputs
 from nbquant.checkpoint._meter import Meter
 from nbquant.checkpoint._running.calibration import Calibration
 from nbquant.checkpoint._running.parameters import Filling
@@ -233,6 +234,21 @@ def test_progress_moves_evenly_to_its_end(model, out, options):
     done, totals = np.array(calls).T
     assert (done[0], {done[-1]}) == (0, set(totals))
     assert 0 <= np.diff(done).min() <= np.diff(done).max() < done[-1] / 3
+
+
+@pytest.mark.parametrize(
+    ("size", "step"), [(None, "quantize"), (260_000, "quantize"), (260_000, "fill")]
+)
+def test_a_lack_of_memory_is_named_wherever_it_shows(model, size, step, monkeypatch, tmp_path):
+    def exhaust(*_):
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+    def progress(*_):
+        monkeypatch.setattr(Filling if step == "fill" else LayerInputs, step, exhaust)
+
+    with pytest.raises(MemoryError, match="give fewer --samples"):
+        compress(model, "out", size=size, progress=progress, **CALIBRATED)
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_command_takes_chats(cli, model, tmp_path):

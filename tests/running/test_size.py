@@ -92,7 +92,7 @@ def test_the_printed_options_give_the_same_file(cli, model, suffix, options, tmp
 def test_the_users_options_prevail(model):
     options = {"layer": {FRAGILE: "int2"}, "ignore": "layers.2", "group_size": 32}
     summary = compress(model, "out", size=230_000, asymmetric=True, **options, **CALIBRATED)
-    assert summary.schemes.pop(FRAGILE).format.bits == 2
+    assert summary.schemes[FRAGILE].format.bits == 2
     assert not [name for name in summary.schemes if "layers.2" in name]
     assert {(s.block, s.mapping) for s in summary.schemes.values()} == {(32, "affine")}
     pytest.importorskip("gguf")
@@ -101,6 +101,38 @@ def test_the_users_options_prevail(model):
     assert summary.schemes.pop("blk.1.ffn_down") == "q4_0"
     assert summary.schemes.pop("token_embd") == "f16"
     assert set(summary.schemes.values()) == {"q8_0"}
+
+
+def test_an_embedding_that_must_be_like_the_layers(model):
+    summary = compress(model, "out", size=10**6, embeddings="int4", group_size=32, **CALIBRATED)
+    assert {(s.format.bits, s.block) for s in summary.schemes.values()} == {(4, 32)}
+
+
+def test_what_the_text_does_not_reach_is_not_given_up(model):
+    extra = {
+        "mtp.layers.0.mlp.up_proj.weight": "model.layers.0.mlp.up_proj.weight",
+        "mtp.layers.0.mlp.down_proj.weight": f"{FRAGILE}.weight",
+    }
+    edit_tensors(model, lambda t: t.update({new: t[old] for new, old in extra.items()}))
+    uniform = compress(model, "uniform", "int6")
+    with pytest.warns(UserWarning, match="no token of the text reached 2 of the matrices"):
+        summary = compress(model, "out", size=uniform.bytes_after, **CALIBRATED)
+    assert all(summary.schemes[name.removesuffix(".weight")].format.bits >= 4 for name in extra)
+    assert summary.advice is None
+
+
+def test_conv1d_is_sized_only_for_gguf(tmp_path):
+    with pytest.raises(ValueError, match=r"no layer that --size can .* or write a \.gguf file"):
+        compress(save_model(tmp_path / "model", "gpt2"), "out", size=10**6, **CALIBRATED)
+
+
+def test_a_size_that_ruins_the_model_is_pointed_out(tmp_path):
+    folder = save_model(tmp_path / "model", dtype="bfloat16")
+    edit_tensors(folder, lambda t: t.update({"model.norm.weight": t["model.norm.weight"] * 8}))
+    smallest = compress(folder, "int2", "int2", embeddings="int2").bytes_after
+    summary = compress(folder, "out", size=int(1.05 * smallest), **CALIBRATED)
+    assert "give a larger --size" in summary.advice
+    assert kls(folder, "out")[0] > 1
 
 
 @pytest.mark.parametrize("out", ["out", "out.gguf"])

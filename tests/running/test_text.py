@@ -101,6 +101,8 @@ def test_only_the_start_of_a_huge_file_is_read(name, read, cut, tmp_path):
         (lines({"text": "a"}, indent=1), "a.json", "line 1 of .* must be JSON Lines"),
         (lines([{"content": "a"}]), "a.jsonl", "needs a role"),
         (lines([{"role": "user", "text": "a"}]), "a.jsonl", "needs a role and a content"),
+        (lines([{"role": "user", "content": None}]), "a.jsonl", "needs a role and a content"),
+        *((lines([item] * 2), "a.json", "one JSON array") for item in ("a", {"text": "a"})),
         (lines(7), "a.jsonl", "it is 7"),
         ('"\\ud83e"\n', "a.jsonl", "line 1 of .*surrogates"),
     ],

@@ -77,7 +77,7 @@ def compress_to_gguf(job: Job, request: GgufRequest) -> Summary:
         loads_in=("llama.cpp",) if is_known else (),
         calibration=work.samples,
         **(fit._asdict() if fit else {}),
-        advice=None if request.has_importance else _advice_on_ruin(choices),
+        advice=(fit and fit.advice) if request.has_importance else _advice_on_ruin(choices),
     )
 
 

@@ -15,6 +15,7 @@ import transformers
 
 from nbquant.checkpoint._bad_values import without_nan
 from nbquant.checkpoint._families import family_of
+from nbquant.checkpoint._modules import tower_of
 from nbquant.checkpoint._running.errors import CANNOT_RUN, as_refusal, quietly
 from nbquant.checkpoint._running.parameters import Filling, fillings
 from nbquant.checkpoint._tensor import Tensor
@@ -176,6 +177,8 @@ def _skeleton(folder: Path, device: torch.device) -> Any:
     names = config.architectures or []
     if config.is_encoder_decoder or any(map(_is_for_another_task, names)):
         raise ValueError(f"it is a {names[0] if names else config.model_type}")
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"there is no such class for the model type {config.model_type!r}")
 
     def without_memory(module: Any, name: str, parameter: Any) -> Any:
         is_real = parameter is not None and not parameter.is_meta
@@ -206,8 +209,12 @@ def _is_for_another_task(architecture: str) -> bool:
 
 
 def _blocks_of(model: Any) -> tuple[str, torch.nn.ModuleList]:
-    """The list of modules that holds the most weights, and its name."""
-    lists = [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and m]
+    """The list of modules, outside any tower, that holds the most weights, and its name."""
+    lists = [
+        (name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.ModuleList) and module and not tower_of(name)
+    ]
     if not lists:
         raise ValueError(f"{CANNOT_RUN}: it has no list of blocks")
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)

@@ -10,7 +10,7 @@ import torch
 from nbquant.checkpoint._measured import LayerInputs, Sensitivity, matrix_names
 from nbquant.checkpoint._meter import Meter
 from nbquant.checkpoint._running.blockwise import ENDS, Batch, Blockwise
-from nbquant.checkpoint._running.errors import running
+from nbquant.checkpoint._running.errors import enough_memory, running
 from nbquant.checkpoint._running.parameters import Filling
 from nbquant.checkpoint._running.samples import samples_of
 from nbquant.checkpoint._running.sensitivity import PASSES, Backpropagation
@@ -67,7 +67,8 @@ class Calibration:
         def report(stage: int, passes: int) -> None:
             meter.advance(passes * work[stage])
 
-        return Backpropagation(self._runner, self._few_samples, wanted, report).run()
+        with enough_memory():
+            yield from Backpropagation(self._runner, self._few_samples, wanted, report).run()
 
     def turn_of(self, name: str) -> int:
         """Tensors must be asked for in the order of this. -1 for one that text does not reach."""
@@ -77,7 +78,8 @@ class Calibration:
     def running(self, wanted: Collection[str], meter: Meter) -> Iterator[None]:
         """Within this, `inputs_of` gives those of each wanted matrix, once."""
         self._passes = self._run(frozenset(wanted), meter)
-        yield
+        with enough_memory():
+            yield
         for values in self._values[self._turn + 1 :]:
             meter.advance(len(self.samples) * self._work_of_sample(values))
         if self._unseen:

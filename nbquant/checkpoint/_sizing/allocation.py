@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+#: So much multiplies a model's perplexity by about e.
+_RUINOUS_KL = 1.0
+
 
 class Offer(NamedTuple):
     scheme: str
@@ -17,6 +20,12 @@ class Fit(NamedTuple):
 
     options: tuple[str, ...]
     expected_kl: float
+
+    @property
+    def advice(self) -> str | None:
+        if self.expected_kl < _RUINOUS_KL:
+            return None
+        return "This size is likely to ruin the model: give a larger --size"
 
 
 def allocate(menus: Sequence[Sequence[Offer]], budget: int) -> list[Offer] | None:

@@ -4,9 +4,8 @@ What a scheme means for each layer, and what runtimes load, is only ever asked o
 choice is itself a request, so the options that are printed give the same checkpoint.
 """
 
-import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -43,8 +42,10 @@ class FolderSizer:
     ) -> None:
         self._plan_for, self._budget, self._shard_size = plan_for, budget, shard_size
         self._plain = plain = plan_for(request)
-        self._request = replace(request, options=Options(clip_search=request.options.clip_search))
         names = _scheme_names(list(plain.selection.layers), request.options)
+        self._request = request = _spelled_out(request, names)
+        #: Why the last request that was turned down does not load.
+        self._obstacle = ""
         # In transformers, an embedding that differs from the layers must be int8.
         embeddings = [request.embeddings] if request.embeddings else [None, "int8", _LIKE_LAYERS]
         #: For each scheme of the embedding, what each other gives if all layers have it.
@@ -56,7 +57,10 @@ class FolderSizer:
             for name, storage in _storages(plan).items():
                 self._kl.setdefault(name, {})[storage.scheme] = 0.0
         if not plans:
-            raise ValueError("--size has no scheme that loads with these options: give --scheme")
+            raise ValueError(
+                f"--size has no scheme that loads with these options: {self._obstacle}. Give "
+                "--scheme instead"
+            )
         check_budget(budget, min(map(self._size_of, plans)))
 
     @property
@@ -65,9 +69,12 @@ class FolderSizer:
         return set(self._kl)
 
     def choose(self, sensitivities: Iterable[tuple[str, Sensitivity]]) -> tuple[Plan, Fit]:
+        measured = set()
         for name, sensitivity in sensitivities:
+            measured.add(name)
             for scheme in self._kl[name]:
                 self._kl[name][scheme] += sensitivity.kl_in(scheme)
+        self._guess_beside(measured)
         found = [pair for embeddings in self._uniform for pair in self._fitting(embeddings)]
         request, plan = min(found, key=lambda pair: (self._kl_of(pair[1]), self._size_of(pair[1])))
         if "vLLM" in _runtimes(self._plain) - _runtimes(plan):
@@ -76,7 +83,22 @@ class FolderSizer:
                 f"add --ignore {module_of(plan.selection.embeddings[0])}"
             )
         options = as_arguments(request.scheme, request.embeddings, request.layers, request.ignore)
-        return plan, Fit(options, self._kl_of(plan))
+        return plan, Fit(options, self._kl_of(plan, measured))
+
+    def _guess_beside(self, measured: Collection[str]) -> None:
+        """A matrix that the text does not reach, such as a tower's, is taken to be a typical one.
+
+        Each further bit leaves a quarter of the squared error.
+        """
+        sizes = {tensor.name: tensor.size for tensor in self._plain.selection.tensors}
+        rates = [
+            kl * 4.0**scheme.format.bits / sizes[name]
+            for name in measured
+            for scheme, kl in self._kl[name].items()
+        ]
+        rate = float(np.median(rates or [1]))
+        for name in self._kl.keys() - measured:
+            self._kl[name] = {s: rate * sizes[name] / 4.0**s.format.bits for s in self._kl[name]}
 
     def _uniform_plans(self, embeddings: str | None, names: Sequence[str]) -> dict[str, Plan]:
         plans = {name: self._loadable(self._uniform_request(embeddings, name)) for name in names}
@@ -91,13 +113,16 @@ class FolderSizer:
 
         But a tied embedding is most of a small model, and so is worth the loss of vLLM.
         """
-        with contextlib.suppress(ValueError):
+        try:
             plan = self._plan_for(request)
-            selection = plan.selection
-            is_tied = selection.embeddings and selection.architecture.is_tied
-            if _runtimes(self._plain) - _runtimes(plan) <= ({"vLLM"} if is_tied else set()):
-                return plan
-        return None
+        except ValueError as refusal:
+            self._obstacle = str(refusal)
+            return None
+        is_tied = plan.selection.embeddings and plan.selection.architecture.is_tied
+        for lost in _runtimes(self._plain) - _runtimes(plan) - ({"vLLM"} if is_tied else set()):
+            self._obstacle = f"in {lost}, {plan.caveats[lost]}"
+            return None
+        return plan
 
     def _fitting(self, embeddings: str | None) -> Iterator[tuple[Request, Plan]]:
         """The uniform plans within the budget, and the best mixes. Some families take no mix."""
@@ -146,8 +171,10 @@ class FolderSizer:
         }
         return replace(request, scheme=main, layers=layer_patterns(others) + request.layers)
 
-    def _kl_of(self, plan: Plan) -> float:
-        return sum(self._kl[name][storage.scheme] for name, storage in _storages(plan).items())
+    def _kl_of(self, plan: Plan, among: Collection[str] | None = None) -> float:
+        storages = _storages(plan)
+        names = [name for name in storages if among is None or name in among]
+        return sum(self._kl[name][storages[name].scheme] for name in names)
 
     def _size_of(self, plan: Plan) -> int:
         """At least that of the weight files."""
@@ -168,6 +195,24 @@ def _scheme_names(layers: Sequence[Tensor], options: Options) -> list[str]:
         return [f"{name}-asym" for name in symmetric]
     per_channel = ["int8-channel"] * (options.group_size is None)
     return [*symmetric, *(f"{name}-asym" for name in symmetric[:-1]), *per_channel]
+
+
+def _spelled_out(request: Request, names: Sequence[str]) -> Request:
+    """Moves the user's options into the names of their integer schemes, as `names` have them."""
+    options = request.options
+    # The first name of each width. But int8 by itself means a scale for each channel.
+    spellings = {name.partition("-")[0]: name for name in reversed(names)}
+    if not (options.group_size or options.asymmetric):
+        del spellings["int8"]
+    embeddings = request.embeddings
+    if embeddings and embeddings != "int8":
+        embeddings = spellings.get(embeddings, embeddings)
+    return replace(
+        request,
+        options=Options(clip_search=options.clip_search),
+        layers=[(pattern, spellings.get(name, name)) for pattern, name in request.layers],
+        embeddings=embeddings,
+    )
 
 
 def _units(uniform: Sequence[Plan], is_by_layer: bool) -> dict[str, list[Tensor]]:
