@@ -85,7 +85,7 @@ class Text:
 
 def _document(value: Any) -> str | Chat:
     match value:
-        case [str(), *_] | [{"text": _}, *_] | [{"messages": _}, *_]:
+        case [str() | {"text": _} | {"messages": _} as first, *_] if not _has_role(first):
             raise ValueError("it is one JSON array. Give each of its items a line")
         case {"messages": list(messages)} | list(messages):
             if not all(map(_is_message, messages)):
@@ -96,6 +96,10 @@ def _document(value: Any) -> str | Chat:
         case dict():
             raise ValueError(f"it has the keys {list(value)[:10]}, and no text or list of messages")
     raise ValueError(f"it is {json.dumps(value)[:40]}")
+
+
+def _has_role(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value
 
 
 def _is_message(value: Any) -> bool:

@@ -130,7 +130,7 @@ def test_a_size_that_ruins_the_model_is_pointed_out(tmp_path):
     folder = save_model(tmp_path / "model", dtype="bfloat16")
     edit_tensors(folder, lambda t: t.update({"model.norm.weight": t["model.norm.weight"] * 8}))
     smallest = compress(folder, "int2", "int2", embeddings="int2").bytes_after
-    summary = compress(folder, "out", size=int(1.05 * smallest), **CALIBRATED)
+    summary = compress(folder, "out", size=int(1.1 * smallest), **CALIBRATED)
     assert "give a larger --size" in summary.advice
     assert kls(folder, "out")[0] > 1
 
