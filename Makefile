@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-x86 test-arm test-cuda test-families test-vllm lint bench bench-feedback bench-models bench-cuda check-gpu peers
+.PHONY: demo test test-x86 test-arm test-cuda test-families test-vllm lint bench bench-products bench-feedback bench-models bench-cuda check-gpu peers
 
 demo: $(VENV)/.has-core
 	$(RUN) -m nbquant report
@@ -50,6 +50,9 @@ lint: $(VENV)/.has-lint
 
 bench: peers
 	$(RUN) -m benchmarks $(ARGS)
+
+bench-products: peers
+	$(RUN) -m benchmarks.products $(ARGS)
 
 bench-feedback: peers $(VENV)-llmcompressor/.has-llmcompressor
 	$(RUN) -m benchmarks.feedback $(ARGS)

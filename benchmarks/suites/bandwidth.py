@@ -66,7 +66,7 @@ def against_copy(make_call: Callable[[], tuple[Any, ...]]) -> Contest:
 
 def minmax() -> Contest:
     words = normal(SHAPE).reshape(-1).view(np.int32)
-    peers = {"NumPy max": _on_threads(np.max, words), "read loop": partial(_read_loop(), words)}
+    peers = {"NumPy max": _on_threads(np.max, words), "read loop": partial(read_loop(), words)}
     return Contest(partial(nq.minmax, normal(SHAPE)), peers)
 
 
@@ -87,7 +87,7 @@ def _copy_loop() -> Any:
 
 
 @functools.cache
-def _read_loop() -> Any:
+def read_loop() -> Any:
     @numba.njit(parallel=True)
     def read(words: np.ndarray) -> int:
         total = 0

@@ -10,7 +10,7 @@ import numpy as np
 from nbquant._arithmetic.codes import FloatCodes, is_wide
 from nbquant._arithmetic.statistics import to_float
 from nbquant._arithmetic.step import Site, Step, as_operand, from_operand
-from nbquant._base.dtypes import E8M0, FLOAT32, FLOAT64, unsigned
+from nbquant._base.dtypes import E8M0, FLOAT32, FLOAT64, INT32, unsigned
 from nbquant._base.formats import Float, Format, Int, as_format
 from nbquant._lanes import Lanes, clamp, constant, isfinite, maximum, minimum, rint, static, where
 from nbquant._lanes.halves import NARROW, round_to
@@ -245,6 +245,16 @@ class StoreScale(Step):
         if self.scale_format.itemsize > 1:
             return (scale,)
         return (_scale_codes(self.scale_format).round(scale, "nearest_even", None).code,)
+
+
+def read_scale(scale_format: np.dtype, stored: Lanes) -> Lanes:
+    """The inverse of `StoreScale`."""
+    if scale_format == E8M0:
+        power = maximum(stored.to(INT32) << 23, 1 << 22).view(FLOAT32)
+        return where(isfinite(power), power, math.nan)
+    return (
+        stored if scale_format.itemsize > 1 else _scale_codes(scale_format).decode(stored, FLOAT32)
+    )
 
 
 @static

@@ -265,6 +265,8 @@ trunc = _math("trunc")
 fma = _math("fma")
 #: `a * b + c`, fused only where that is fast. The product must be exact, so the bits are the same.
 add_exact_product = _math("fmuladd")
+#: The same for any product, where a CPU without FMA may give other bits.
+multiply_add = _math("fmuladd")
 
 
 def _sign_bit(dtype: np.dtype) -> int:

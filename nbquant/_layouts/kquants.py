@@ -4,8 +4,10 @@ import functools
 import operator
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from nbquant._base.dtypes import FLOAT16, FLOAT32, INT32, UINT8
-from nbquant._lanes import Buffer, Lanes, constant, scratch, static
+from nbquant._lanes import Buffer, Lanes, Table, constant, scratch, static
 from nbquant._lanes.items import Cells
 from nbquant._layouts.layout import Header, Places
 from nbquant._layouts.levels import Graded, Integers, Levels, Uneven, centered, from_zero
@@ -37,6 +39,15 @@ class Multiples(NamedTuple):
             place += width
         return self.levels.of(codes)
 
+    def of_part(self, data: Buffer, part: Lanes) -> Lanes:
+        """The same for one part, of as many blocks as `data` loads at once."""
+        codes, place = constant(self.flipped, INT32), 0
+        for width, starts in self.bits:
+            start = Table(np.array(starts, INT32))[part]
+            codes ^= (data.load(start >> 3).to(INT32) >> (start & 7) & (1 << width) - 1) << place
+            place += width
+        return self.levels.of(codes)
+
     def pack(self, codes: Cells) -> list[tuple[int, Lanes]]:
         """The number of a byte, and bits that go there."""
         packed, place = [], 0
@@ -48,11 +59,21 @@ class Multiples(NamedTuple):
         return packed
 
 
+class _WhenLoaded(NamedTuple):
+    """Stands for the array of the parts' scales or minima."""
+
+    unit: Lanes
+    multiples: Multiples
+    data: Buffer
+
+    def load(self, part: Lanes) -> Lanes:
+        return self.unit * self.multiples.of_part(self.data, part)
+
+
 class Parted(Graded):
     """A part's scale is a multiple of `scale`, and its minimum is minus a multiple of `minimum`."""
 
     block = 256
-    #: The values in a part.
     part: ClassVar[int]
     #: Those of the scale, and then any of the minimum.
     multiples: ClassVar[tuple[Multiples, ...]]
@@ -65,6 +86,10 @@ class Parted(Graded):
             fields[name] = scratch(FLOAT32, self.block // self.part)
             fields[name].store(0, places[name].load(0) * multiples.unpack(data))
         return Header(**fields)
+
+    def header_of_rows(self, places: Places, width: int) -> Header:
+        named = zip(("scale", "minimum"), self.multiples, strict=False)
+        return Header(**{n: _WhenLoaded(places[n].load(0), m, places["parts"]) for n, m in named})
 
     def line(self, header: Header, index: Lanes) -> tuple[Lanes, Lanes]:
         def own(numbers: Buffer) -> Lanes:

@@ -113,6 +113,10 @@ class Layout(Static):
                 fields[name] = places[name].load(0).broadcast(width)
         return Header(**fields)
 
+    def header_of_rows(self, places: Places, width: int) -> Header:
+        """For a block in each lane: each item that `places` load is a vector."""
+        return self.load_header(places, width)
+
     def load_codes(self, places: Places, at: Lanes, width: int, count: Lanes | None) -> list[Lanes]:
         """A piece's uint8 codes: a vector for each of its `runs`."""
         (name, lowest), *higher = self.codes

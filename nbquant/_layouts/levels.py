@@ -104,6 +104,11 @@ class Graded(Layout):
     is_searchable: ClassVar[bool] = True
 
     @property
+    def part(self) -> int:
+        """The values that share a line."""
+        return self.block
+
+    @property
     def levels(self) -> Levels:
         raise NotImplementedError
 

@@ -46,6 +46,20 @@ class Codes(NamedTuple):
         first = (byte & -self.run) * self.per_byte + (byte & self.run - 1)
         return [first + i * self.run for i in range(self.per_byte)]
 
+    def unpacked(self, data: np.ndarray) -> np.ndarray:
+        """On the host: from the field's bytes in each row to these bits of the row's codes."""
+        runs = data.reshape(len(data), -1, self.run)
+        codes = np.stack([runs >> place & self.mask for place in range(0, 8, self.bits)], 2)
+        return codes.reshape(len(data), -1) << self.shift
+
+    def packed(self, codes: np.ndarray) -> np.ndarray:
+        """The inverse of `unpacked`. Zeros pad a row to a whole byte."""
+        own = np.pad(
+            codes >> self.shift & self.mask, ((0, 0), (0, -codes.shape[1] % self.per_byte))
+        )
+        runs = own.reshape(len(codes), -1, self.per_byte, self.run)
+        return sum(runs[:, :, i] << i * self.bits for i in range(self.per_byte))  # type: ignore[return-value]
+
     def load(self, data: Buffer, at: Lanes, width: int, count: Lanes | None) -> Lanes:
         """These bits of the codes from `at` on, in their places."""
         if self.run == 1:

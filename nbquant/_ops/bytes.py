@@ -117,7 +117,7 @@ def encode(
     >>> nq.encode(np.ones((2, 16), np.float32), "rowwise8").shape
     (2, 24)
     """
-    codec, feedback = _layout(layout), checked_hessian(hessian)
+    codec, feedback = layout_called(layout), checked_hessian(hessian)
     if feedback and not isinstance(codec, Graded):
         raise ValueError(
             f"hessian must be None for {layout}, which is for tables that are looked up"
@@ -132,7 +132,7 @@ def encode(
         raise ValueError(
             f"x must have a multiple of {codec.block} columns for {layout}, not {width}"
         )
-    length, per_row = _blocks_of_row(codec, width)
+    length, per_row = blocks_of_row(codec, width)
     if feedback:
         feedback.check_fits(source.device, source.array)
     if importance is not None:
@@ -180,11 +180,11 @@ def decode(
     """
     if lazy := lazy_version(data):
         return lazy.map_rows(decode, "data", data, out, layout=layout, count=count, dtype=dtype)
-    codec = _layout(layout)
+    codec = layout_called(layout)
     source = Source("data", data, (UINT8,), keep_order=False)
     *rows, size = _rows_and_width("data", source.array)
-    width = _decoded_width(layout, size, count)
-    length, per_row = _blocks_of_row(codec, width)
+    width = decoded_width(layout, size, count)
+    length, per_row = blocks_of_row(codec, width)
     y = source.result(result_dtype(dtype, out), out, (*rows, width))
     source.device.transcode(Decode(codec), source.array, y, math.prod(rows) * per_row, length)
     return source.deliver(y, out)
@@ -215,18 +215,18 @@ def embedding_bag(
     array([[255., 255.],
            [255.,   0.]], dtype=float32)
     """
-    codec, mean = _layout(layout), checks.choice("mode", mode, ("sum", "mean")) == "mean"
+    codec, mean = layout_called(layout), checks.choice("mode", mode, ("sum", "mean")) == "mean"
     source = Source("data", data, (UINT8,), keep_order=False)
     if source.array.ndim != 2:
         raise ValueError(f"data must be a table with two axes, not shape {source.array.shape}")
-    width = _decoded_width(layout, source.array.shape[1], count)
+    width = decoded_width(layout, source.array.shape[1], count)
     device, table = source.device, source.array
     bags = _bags(source, indices, offsets, weights, mean)
     y = source.result(FLOAT32, out, (bags.offsets.size, width))
     # The kernel checks as it goes, which is too late for `out`.
     if out is not None or not (y.size and table.size):
         _check_bags(device, bags, table.shape[0])
-    blocks = _blocks_of_row(codec, width)
+    blocks = blocks_of_row(codec, width)
     if y.size and device.embedding_bag(codec, table, bags, y, *blocks) is not None:
         _check_bags(device, bags, table.shape[0])
         raise ValueError("indices and offsets must not change during the call")
@@ -239,12 +239,12 @@ def _encoder(name: Any) -> Any:
     ]
 
 
-def _layout(name: Any) -> Layout:
+def layout_called(name: Any) -> Layout:
     return _encoder(name).layout
 
 
 def _weighing_encoder(name: Any) -> Search:
-    layout = _layout(name)
+    layout = layout_called(name)
     if not _is_searchable(layout):
         raise ValueError(f"importance must be None for {name}, which has no search to weight")
     return search_for(layout)
@@ -265,14 +265,14 @@ def as_streams(rows: list[int], count: int, bits: int) -> tuple[int, int]:
     return (math.prod(rows), count) if count * bits % 8 else (1, math.prod(rows) * count)
 
 
-def _blocks_of_row(codec: Layout, width: int) -> tuple[int, int]:
+def blocks_of_row(codec: Layout, width: int) -> tuple[int, int]:
     """The length and number of the blocks in a row."""
     return (width, 1) if codec.block is None else (codec.block, width // codec.block)
 
 
-def _decoded_width(layout: str, size: int, count: int | None) -> int:
+def decoded_width(layout: str, size: int, count: int | None) -> int:
     """The number of values in a row of `size` bytes."""
-    codec = _layout(layout)
+    codec = layout_called(layout)
     if codec.block is None:
         most = (size - codec.header_bytes) * 8 // codec.code_bits
         fewest, allowed = max(most - 8 // codec.code_bits + 1, 0), f"at least {codec.header_bytes}"
@@ -310,7 +310,7 @@ def _refuse_block(layout: str, values: np.ndarray, row: tuple[Any, ...], column:
         at = int(np.argmin(np.isfinite(values)))
         raise ValueError(f"{place} must be finite, not {values[at]} in column {column + at}")
     holder = next(
-        (f.dtype for f in _layout(layout).header.values() if f.dtype.kind == "f"), FLOAT32
+        (f.dtype for f in layout_called(layout).header.values() if f.dtype.kind == "f"), FLOAT32
     )
     raise ValueError(
         f"{place} spans {values.min():g} to {values.max():g} from column {column}, which overflows "

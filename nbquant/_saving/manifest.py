@@ -25,8 +25,10 @@ from nbquant._values.scheme import Scheme
 
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
-#: The format versions that introduced `Packed` and `InputObserver`.
-_PACKED_VERSION, _INPUTS_VERSION = 2, 3
+#: The format versions that introduced `Packed`, `InputObserver` and the layers.
+_PACKED_VERSION, _INPUTS_VERSION, _LAYERS_VERSION = 2, 3, 4
+#: Their module is imported only for a file that holds one.
+_LAYERS = ("PackedLinear", "QConv2d", "QLinear")
 _OBSERVERS: dict[str, type[Observer]] = {
     kind.__name__: kind for kind in (MinMaxObserver, MovingAverageObserver, HistogramObserver)
 }
@@ -41,8 +43,9 @@ def save(path: _Path, values: Mapping[str, object]) -> None:
 
     Args:
         path: A regular file, or a new name in a folder that exists.
-        values: `QParams`, `Quantized`, `Packed`, schemes, built-in observers and arrays of any
-            library or device. A `Quantized` takes a byte or more for each code: `pack` it first.
+        values: `QParams`, `Quantized`, `Packed`, schemes, built-in observers, the layers of
+            `nbquant.nn`, and arrays of any library or device. A `Quantized` takes a byte or more
+            for each code: `pack` it first.
 
     Raises:
         TypeError: A name is not a string, or a value would not come back as it is.
@@ -133,11 +136,17 @@ def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
         writer.require(_INPUTS_VERSION)
         options = value.__getstate__()
         return {"type": kind, "parts": parts(**options.pop("state")), "options": options}
+    if kind in _LAYERS and type(value).__module__ == "nbquant.nn":
+        from nbquant.nn._stored import taken_apart
+
+        writer.require(_LAYERS_VERSION)
+        arrays, options = taken_apart(value)
+        return {"type": kind, "options": options, "parts": parts(**arrays)}
     device, array = take(repr(name), value)
     if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
         raise TypeError(
-            f"{name!r} must be a QParams, Quantized, Packed, Scheme, built-in observer or array, "
-            f"not {kind}"
+            f"{name!r} must be a QParams, Quantized, Packed, Scheme, built-in observer, layer of "
+            f"nbquant.nn or array, not {kind}"
         )
     return {"type": "array", **writer.add(name, device.download(array))}
 
@@ -189,5 +198,9 @@ def _rebuild(reader: Reader, entry: dict[str, Any]) -> Any:
         return Scheme(format_from(**entry["format"]), **options)
     if kind == "InputObserver":
         return InputObserver(**options).load_state_dict(parts)
+    if kind in _LAYERS:
+        from nbquant.nn._stored import put_together
+
+        return put_together(kind, **parts, **options)
     observer = _OBSERVERS[checks.choice("an observer's type", kind, _OBSERVERS)]
     return observer(parts.pop("scheme"), **options).load_state_dict(parts)

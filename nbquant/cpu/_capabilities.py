@@ -35,6 +35,8 @@ class DotProduct(NamedTuple):
     operands: tuple[np.dtype, np.dtype]
     #: The name of an intrinsic. One for bytes also takes the sums, and adds to them.
     intrinsic: str | None
+    #: That of one that adds two products of an unsigned and a signed byte, and saturates at int16.
+    pairs: str | None = None
 
     @property
     def depth(self) -> int:

@@ -32,16 +32,18 @@ def _vector(bits: int, item_bits: int) -> Any:
     return ir.VectorType(ir.IntType(item_bits), bits // item_bits)
 
 
-def _on_vectors(name: str, feature: str, bits: int, *item_bits: int) -> Intrinsic:
-    """An instruction that makes a vector of int32 from vectors of items of those widths."""
+def _on_vectors(name: str, feature: str, bits: int, *item_bits: int, result: int = 32) -> Intrinsic:
+    """An instruction that makes a vector of integers from vectors of items of those widths."""
     operands = tuple(_vector(bits, each) for each in item_bits)
-    return Intrinsic(f"llvm.x86.{name}", (feature,), _vector(bits, 32), operands)
+    return Intrinsic(f"llvm.x86.{name}", (feature,), _vector(bits, result), operands)
 
 
 _PERMD_256 = _on_vectors("avx2.permd", "avx2", 256, 32, 32)
 _PERMD_512 = _on_vectors("avx512.permvar.si.512", "avx512f", 512, 32, 32)
 _PMADDWD_256 = _on_vectors("avx2.pmadd.wd", "avx2", 256, 16, 16)
 _PMADDWD_512 = _on_vectors("avx512.pmaddw.d.512", "avx512bw", 512, 16, 16)
+_PMADDUBSW_256 = _on_vectors("avx2.pmadd.ub.sw", "avx2", 256, 8, 8, result=16)
+_PMADDUBSW_512 = _on_vectors("avx512.pmaddubs.w.512", "avx512bw", 512, 8, 8, result=16)
 _PDPBUSD_256 = _on_vectors("avx512.vpdpbusd.256", "avxvnni", 256, 32, 8, 8)
 _PDPBUSD_512 = _on_vectors("avx512.vpdpbusd.512", "avx512vnni", 512, 32, 8, 8)
 
@@ -85,14 +87,15 @@ class X86(Target):
 
     INTRINSICS = (
         *(_PERMD_256, _PERMD_512, _PMADDWD_256, _PMADDWD_512, _PDPBUSD_256, _PDPBUSD_512),
-        *(_TO_BFLOAT16, _CLASSIFY, _STORE_MXCSR, _LOAD_MXCSR, *_PACKS.values()),
+        *(_PMADDUBSW_256, _PMADDUBSW_512, _TO_BFLOAT16, _CLASSIFY, _STORE_MXCSR, _LOAD_MXCSR),
+        *_PACKS.values(),
     )
-    # Without VNNI the codes are widened: `vpmaddubsw`, for bytes, saturates its sums at 32767.
+    # Without VNNI codes of eight bits are widened: `vpmaddubsw` would saturate their sums.
     DOT_PRODUCTS = (
         DotProduct("avx512_vnni", 16, 4, (UINT8, INT8), _PDPBUSD_512.name),
         DotProduct("avx_vnni", 8, 2, (UINT8, INT8), _PDPBUSD_256.name),
-        DotProduct("avx512", 16, 4, (INT16, INT16), _PMADDWD_512.name),
-        DotProduct("avx2", 8, 2, (INT16, INT16), _PMADDWD_256.name),
+        DotProduct("avx512", 16, 4, (INT16, INT16), _PMADDWD_512.name, _PMADDUBSW_512.name),
+        DotProduct("avx2", 8, 2, (INT16, INT16), _PMADDWD_256.name, _PMADDUBSW_256.name),
     )
 
     def __init__(self, name: str, features: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbquant._base.blocks import Shape
-from nbquant._base.dtypes import INT8, INT32
+from nbquant._base.dtypes import INT8, INT16, INT32
 from nbquant._lanes import Buffer, Lanes, scratch, traced
 from nbquant.cpu._caches import aligned_empty
 from nbquant.cpu._compiler import Flat, bind, never_inline, subroutine
@@ -33,24 +33,24 @@ _BLOCK_BYTES = 1 << 17
 class Panels:
     """Weights of shape `(groups, columns, length)`, in the order that a tile reads them.
 
-    They are int8, unless they are `depthwise`: one group, whose columns each have their own input.
+    They are int8, or floats if they are `depthwise`: one group, whose columns each have their own
+    input. A tile widens them if its instruction needs that.
     """
 
     def __init__(self, matrices: np.ndarray, depthwise: bool = False) -> None:
         self.shape = groups, columns, length = matrices.shape
-        self.dtype, self.depthwise = matrices.dtype, depthwise
+        self.depthwise = depthwise
         path = _tiles.fastest_path()
         if depthwise:
             self.tile: Tile = DepthwiseTile(path, 2)
-            stored = matrices.dtype
         else:
             wide, narrow = DenseTile(path, path.vectors), DenseTile(path, 2)
             wasteful = _sums.round_up(columns, narrow.columns) < 0.8 * _sums.round_up(
                 columns, wide.columns
             )
             self.tile = narrow if wasteful else wide
-            self.patch_dtype, stored = path.operands
-        width, depth = self.tile.columns, self.tile.depth
+            self.patch_dtype = path.operands[0]
+        width, depth, stored = self.tile.columns, self.tile.depth, matrices.dtype
         self.per_group, self.steps = self.tile.counts(columns, length)
         padded = np.zeros((groups, self.per_group * width, self.steps * depth), stored)
         padded[:, :columns, :length] = matrices
@@ -72,9 +72,14 @@ class Panels:
     def unpacked(self) -> np.ndarray:
         """The matrices that these were made from."""
         groups, columns, length = self.shape
-        padded = np.ascontiguousarray(self._lanes().transpose(0, 2, 1)).view(self.data.dtype)
+        padded = self._lanes().transpose(0, 2, 1).copy().view(self.data.dtype)
         padded = padded.reshape(groups, self.per_group * self.tile.columns, padded.shape[-1])
-        return padded[:, :columns, :length].astype(self.dtype)
+        return padded[:, :columns, :length]
+
+    def _centered(self, zero: np.ndarray) -> np.ndarray:
+        """A depthwise layer has so few weights that this is the quickest way with zero points."""
+        zero = zero[: self.per_group * self.tile.columns].reshape(-1, 1, self.tile.columns)
+        return np.subtract(self._lanes(), zero.astype(INT16))
 
     def multiply(
         self,
@@ -86,12 +91,13 @@ class Panels:
     ) -> None:
         """Fills the dense, interleaved `out`. For `image`, see `gather`.
 
-        Each row's sum times `weight_zero` is subtracted before the output stage.
+        `weight_zero` is taken from each column's weights.
         """
         if not out.size:
             return
         if self.depthwise:
-            operands = (self.tile, self.data, self.shape[1], image, window, stage, out)
+            weights = self.data if weight_zero is None else self._centered(weight_zero)
+            operands = (self.tile, weights, self.shape[1], image, window, stage, out)
             return _depthwise.convolve(*operands, thread_limit())
         plan = _plan(self.tile, self.shape, self.patch_dtype, window, out.size, thread_limit())
         patches = np.empty(plan.patch_size, self.patch_dtype)
@@ -115,7 +121,7 @@ def _plan(
     per_group, steps = tile.counts(columns, length)
     pixels, taps = outputs // (groups * columns), window.rows.taps * window.columns.taps
     tiles = math.ceil(pixels / tile.rows)
-    row_parts, panel_parts = _split(tiles, groups * per_group, threads)
+    row_parts, panel_parts = _sums.split(tiles, groups * per_group, threads)
     # The number of channels that a row holds for each tap.
     depth = length // taps
     row_bytes = _sums.round_up(taps * depth * patch_dtype.itemsize + CHUNK, CACHE_LINE)
@@ -129,17 +135,6 @@ def _plan(
     operands = Flat((tile, window, split, (groups, columns, depth, per_group, steps, tile.depth)))
     work = outputs * (1 + length // 64)
     return _Tasks(tasks, work, tasks * share, operands)
-
-
-def _split(tiles: int, panels: int, threads: int) -> tuple[int, int]:
-    """Into how many parts to cut the rows and the panels."""
-
-    def cost(parts: tuple[int, int]) -> float:
-        # Fetching a panel costs about one tile more, and gathering a fifth of a panel more.
-        return (math.ceil(tiles / parts[0]) + 1) * (math.ceil(panels / parts[1]) + 0.2)
-
-    choices = range(1, min(threads, tiles) + 1)
-    return min(((parts, min(threads // parts, panels)) for parts in choices), key=cost)
 
 
 def _multiply(

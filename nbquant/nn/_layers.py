@@ -8,10 +8,11 @@ from typing import Any, overload
 
 import numpy as np
 
+from nbquant._base.dtypes import INT8, UINT8
 from nbquant._base.eager import eager
 from nbquant._base.typing import ArrayT, ImageLayout, Operand, Requantization
 from nbquant._ops.quantized import Quantized
-from nbquant._values.qparams import QParams
+from nbquant._values.qparams import QParams, scaling_of
 from nbquant.nn import _images, _operands
 from nbquant.nn._operands import Activation, Weight
 from nbquant.nn._product import BARE_SUMS, Goal, Product
@@ -20,6 +21,8 @@ from nbquant.nn._window import POINT, Padding, Pair, Sliding, checked_filters
 
 class _Layer:
     _product: Product
+    #: Those of the weight.
+    _qparams: QParams
 
     @overload
     def __call__(
@@ -42,18 +45,47 @@ class _Layer:
         source = _operands.activation("x", x)
         return source.device.export(self._apply(source, BARE_SUMS))
 
+    @property
+    @eager
+    def weight(self) -> Quantized[np.ndarray]:
+        """A copy of the codes, with their qparams."""
+        codes = self._shaped(self._product.arguments()["codes"])
+        codes = codes if self._qparams.format.dtype == INT8 else codes.view(UINT8) ^ 128
+        return Quantized(np.ascontiguousarray(codes), self._qparams)
+
+    @property
+    def bias(self) -> np.ndarray:
+        """A copy: float32, or int64 if it counts steps. It is zeros if there was none."""
+        return self._product.bias.copy()
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that it holds: one for each weight, and a few numbers for each output."""
+        return self._product.nbytes + scaling_of(self._qparams).nbytes
+
     def _apply(self, x: Activation, goal: Goal) -> np.ndarray:
         raise NotImplementedError
+
+    def _shaped(self, matrices: np.ndarray) -> np.ndarray:
+        """The product's codes, in the shape of the weight."""
+        raise NotImplementedError
+
+    def _options(self) -> dict[str, Any]:
+        """The constructor's keywords."""
+        return {"requantization": self._product.requantization}
 
     def __getstate__(self) -> dict[str, Any]:
         """It names no private class, and leaves the packing to the machine that loads it."""
         return vars(self) | {"_product": self._product.arguments()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        # Version 0.1.0 pickled the product itself.
-        if not isinstance(self._product, Product):
-            self._product = Product.from_arguments(**state["_product"])
+        # Version 0.1.0 pickled the product itself, and the earliest releases had no qparams.
+        stored = state["_product"]
+        arguments = stored.arguments() if isinstance(stored, Product) else stored
+        vars(self).update(state, _product=Product.from_arguments(**arguments))
+        if "_qparams" not in state:
+            held = self._product.arguments()
+            self._qparams = QParams("int8", held["scale"], held["zero"], axis=0)
 
 
 class QLinear(_Layer):
@@ -86,17 +118,15 @@ class QLinear(_Layer):
         shape = matrix.codes.shape
         if len(shape) != 2:
             raise ValueError(f"weight must have shape (out_features, in_features), not {shape}")
-        self._shape = shape
+        self._shape, self._qparams = shape, weight[1]
         self._product = Product(matrix._replace(codes=matrix.codes[None]), bias, requantization)
 
     def _apply(self, x: Activation, goal: Goal) -> np.ndarray:
-        outputs, inputs = self._shape
-        if x.codes.shape[-1:] != (inputs,):
-            raise ValueError(
-                f"x must have {inputs} features on its last axis for a weight of shape "
-                f"{self._shape}, not shape {x.codes.shape}"
-            )
-        return _rows_times(self._product, x, goal, (*x.codes.shape[:-1], outputs))
+        _operands.check_features(x.codes.shape, self._shape)
+        return _rows_times(self._product, x, goal, (*x.codes.shape[:-1], self._shape[0]))
+
+    def _shaped(self, matrices: np.ndarray) -> np.ndarray:
+        return matrices[0]
 
     def __repr__(self) -> str:
         return f"QLinear(in_features={self._shape[1]}, out_features={self._shape[0]})"
@@ -134,7 +164,7 @@ class QConv2d(_Layer):
         filters = _operands.weight("weight", weight)
         self._groups = groups = checked_filters("weight", filters.codes.shape, groups)
         self._outputs, depth, height, width = filters.codes.shape
-        self._inputs = depth * groups
+        self._inputs, self._qparams = depth * groups, weight[1]
         self._sliding = Sliding.checked((height, width), stride, padding, dilation)
         self._layout = _images.checked_layout(layout)
         matrices = filters.codes.transpose(0, 2, 3, 1).reshape(groups, -1, height * width * depth)
@@ -149,6 +179,15 @@ class QConv2d(_Layer):
         y = _images.result_for(images, self._layout, shape, goal.dtype)
         _images.slide(run, images, y, window)
         return _images.in_layout(y, self._layout)
+
+    def _shaped(self, matrices: np.ndarray) -> np.ndarray:
+        shape = (self._outputs, *self._sliding.kernel, self._inputs // self._groups)
+        return matrices.reshape(shape).transpose(0, 3, 1, 2)
+
+    def _options(self) -> dict[str, Any]:
+        _, stride, dilation, padding = self._sliding
+        window = {"stride": stride, "padding": padding or "same", "dilation": dilation}
+        return window | {"groups": self._groups, "layout": self._layout} | super()._options()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_sliding": tuple(self._sliding)}

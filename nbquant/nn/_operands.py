@@ -7,7 +7,8 @@ import numpy as np
 
 from nbquant._backend.device import Device
 from nbquant._base import checks
-from nbquant._base.dtypes import INT64, INTEGERS, UINT8
+from nbquant._base.blocks import Shape
+from nbquant._base.dtypes import FLOAT32, INT64, INTEGERS, UINT8
 from nbquant._base.formats import Int
 from nbquant._interop.arrays import take, take_typed
 from nbquant._ops.apply import UNPACK_ADVICE, check_codes
@@ -111,6 +112,28 @@ def bias(value: Any, channels: int, dtypes: Collection[np.dtype]) -> np.ndarray:
             f"bias must have shape ({channels},), one for each output channel, not {array.shape}"
         )
     return array
+
+
+def finite_bias(bias: np.ndarray) -> np.ndarray:
+    """A copy of a float bias, as float32."""
+    with np.errstate(over="ignore"):
+        result = bias.astype(FLOAT32)
+    check_bias(bias, np.isfinite(result), "finite as a float32")
+    return result
+
+
+def check_bias(bias: np.ndarray, is_allowed: np.ndarray, allowed: str) -> None:
+    if not is_allowed.all():
+        index = is_allowed.argmin()
+        raise ValueError(f"bias must be {allowed}, not {bias[index]!s} at index {index}")
+
+
+def check_features(shape: Shape, weight_shape: Shape) -> None:
+    if shape[-1:] != weight_shape[1:]:
+        raise ValueError(
+            f"x must have {weight_shape[1]} features on its last axis for a weight of shape "
+            f"{weight_shape}, not shape {shape}"
+        )
 
 
 def _quantized(name: str, value: Any) -> tuple[Device, np.ndarray, QParams]:

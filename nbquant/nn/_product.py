@@ -8,6 +8,7 @@ are corrected for after:
 The terms may wrap in int32. The total is exact whenever it fits, which is checked beforehand.
 """
 
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,20 +62,21 @@ class Product:
         centered = codes.astype(INT16, order="C").reshape(zero.size, codes.shape[-1])
         centered -= zero.astype(INT16)[:, None]
         self._totals = centered.sum(1, INT64)
-        self._zero = None
-        if depthwise:
-            self._panels = Panels(centered[None], depthwise)
-        else:
-            if codes.dtype == UINT8:
-                codes, zero = (codes ^ 128).view(INT8), zero - 128
-            self._panels = Panels(codes)
-            self._zero = per_channel(zero, INT32) if zero.any() else None
+        if codes.dtype == UINT8:
+            codes, zero = (codes ^ 128).view(INT8), zero - 128
+        self._panels = Panels(codes.reshape(1, *centered.shape) if depthwise else codes, depthwise)
+        self._zero = per_channel(zero, INT32) if zero.any() else None
         self._magnitudes = np.abs(centered).sum(1, INT64)
         self._latest: tuple[Any, Any] = (None, None)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """For the pickles of version 0.1.0. A stage suits only the machine that made it."""
-        vars(self).update(state, _latest=(None, None))
+    # The private names are in the pickles of version 0.1.0.
+    bias = property(operator.attrgetter("_bias"))
+    requantization = property(operator.attrgetter("_requantization"))
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (self._panels.data, *vars(self).values())
+        return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
 
     def arguments(self) -> dict[str, Any]:
         """Plain values, from which `from_arguments` makes a product with the same results."""
@@ -93,6 +95,10 @@ class Product:
     def from_arguments(
         cls, codes: np.ndarray, scale: np.ndarray, zero: np.ndarray, **options: Any
     ) -> "Product":
+        if codes.dtype == INT16:
+            # Earlier releases held a depthwise layer's codes less their zero points.
+            zero = np.clip(0, -128 - codes[0].min(1), 127 - codes[0].max(1)).astype(INT64)
+            codes = (codes + zero[:, None]).astype(INT8)
         return cls(_operands.Weight(codes, scale, zero), **options)
 
     def _lift(self, x: Affine) -> int:
@@ -139,13 +145,7 @@ def _checked_bias(value: Any, channels: int) -> np.ndarray:
     if isinstance(value, list | tuple):
         value = _operands.host_array("bias", value)[1]
     bias = _operands.bias(value, channels, (*INTEGERS, *COMPUTE_DTYPE))
-    if bias.dtype in INTEGERS:
-        result, allowed = bias.astype(INT64), "within int32"
-        bad = bias != bias.astype(INT32)
-    else:
-        with np.errstate(over="ignore"):
-            result, allowed = bias.astype(FLOAT32), "finite as a float32"
-        bad = ~np.isfinite(result)
-    if bad.any():
-        raise ValueError(f"bias must be {allowed}, not {bias[bad][0]!s} at index {bad.argmax()}")
-    return result
+    if bias.dtype not in INTEGERS:
+        return _operands.finite_bias(bias)
+    _operands.check_bias(bias, bias == bias.astype(INT32), "within int32")
+    return bias.astype(INT64)

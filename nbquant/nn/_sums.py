@@ -1,5 +1,6 @@
 """The sums of a block of output pixels: from a tile's registers through the output stage."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,17 @@ MOST_ROWS = 16 * Tile.rows
 
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
+
+
+def split(tiles: int, panels: int, threads: int) -> tuple[int, int]:
+    """Into how many parts to cut the rows and the panels."""
+
+    def cost(parts: tuple[int, int]) -> float:
+        # Fetching a panel costs about one tile more, and gathering a fifth of a panel more.
+        return (math.ceil(tiles / parts[0]) + 1) * (math.ceil(panels / parts[1]) + 0.2)
+
+    choices = range(1, min(threads, tiles) + 1)
+    return min(((parts, min(threads // parts, panels)) for parts in choices), key=cost)
 
 
 @helper

@@ -3,24 +3,14 @@
 from typing import Any
 
 from nbquant._base.dtypes import INT32
-from nbquant._lanes import Buffer, Lanes, Static, current_emitter, static
+from nbquant._lanes import Buffer, Lanes, Static, static
 from nbquant.cpu._capabilities import DotProduct
 from nbquant.cpu._target import TARGET
+from nbquant.nn._dots import add_products
 
 
 def fastest_path() -> DotProduct:
     return TARGET.dot_products[0]
-
-
-def _add_products(path: DotProduct, sums: Lanes, x: Lanes, w: Lanes) -> Lanes:
-    """Adds to each lane the products of its `depth` neighbouring elements of `x` and `w`."""
-    if path.intrinsic is None:
-        products = x.to(INT32) * w.to(INT32)
-        return sums + (products[0::2] + products[1::2])
-    call, result = current_emitter().call, sums.value.type
-    if path.depth == 4:
-        return Lanes(call(path.intrinsic, result, sums.value, x.value, w.value), INT32)
-    return sums + Lanes(call(path.intrinsic, result, x.value, w.value), INT32)
 
 
 @static
@@ -74,7 +64,7 @@ class DenseTile(Tile):
 
     def _add(self, total: Lanes, patches: Buffer, read: Lanes, vector: int, w: Lanes) -> Lanes:
         x = patches.view(INT32, read).load(0).broadcast(total.width).view(patches.dtype)
-        return _add_products(self.path, total, x, w)
+        return add_products(self.path, total, x, w.to(self.path.operands[1]))
 
 
 @static

@@ -9,7 +9,7 @@ import functools
 import importlib
 import itertools
 
-_MODULES = ("arithmetic", "bytes", "calibration", "hadamard", "layers", "scalars")
+_MODULES = ("arithmetic", "bytes", "calibration", "hadamard", "layers", "products", "scalars")
 _ROWS = {}
 
 

@@ -1,0 +1,52 @@
+"""Exact sums of products of small integers, by each CPU's instructions, on any whole vectors."""
+
+from collections.abc import Callable
+
+from nbquant._base.dtypes import INT16, INT32
+from nbquant._lanes import Lanes, concatenate, constant, current_emitter
+from nbquant._lanes.values import llvm_type
+from nbquant.cpu._capabilities import DotProduct
+
+
+def add_products(path: DotProduct, sums: Lanes, first: Lanes, second: Lanes) -> Lanes:
+    """Adds to each int32 lane the products of its `depth` neighbouring elements of the factors.
+
+    They have the bits of `path.operands`.
+    """
+
+    def in_register(sums: Lanes, first: Lanes, second: Lanes) -> Lanes:
+        if path.intrinsic is None:
+            products = first.to(INT32) * second.to(INT32)
+            return sums + (products[0::2] + products[1::2])
+        call, result = current_emitter().call, sums.value.type
+        if path.depth == 4:
+            return Lanes(call(path.intrinsic, result, sums.value, first.value, second.value), INT32)
+        return sums + Lanes(call(path.intrinsic, result, first.value, second.value), INT32)
+
+    return _by_register(path, in_register, sums, first, second)
+
+
+def add_pairs(path: DotProduct, sums: Lanes | None, unsigned: Lanes, signed: Lanes) -> Lanes:
+    """Adds two products of bytes to each int16 lane. The caller sees to it that they fit."""
+
+    def in_register(unsigned: Lanes, signed: Lanes) -> Lanes:
+        assert path.pairs
+        result = llvm_type(INT16, 2 * path.width)
+        return Lanes(
+            current_emitter().call(path.pairs, result, unsigned.value, signed.value), INT16
+        )
+
+    pairs = _by_register(path, in_register, unsigned, signed)
+    return pairs if sums is None else sums + pairs
+
+
+def widen_pairs(path: DotProduct, sums: Lanes, pairs: Lanes) -> Lanes:
+    """Adds the sums of `add_pairs` to int32 lanes."""
+    return add_products(path, sums, pairs, constant([1] * pairs.width, INT16))
+
+
+def _by_register(path: DotProduct, function: Callable[..., Lanes], *operands: Lanes) -> Lanes:
+    if operands[0].width * operands[0].dtype.itemsize == 4 * path.width:
+        return function(*operands)
+    low, high = zip(*((x[: x.width // 2], x[x.width // 2 :]) for x in operands), strict=True)
+    return concatenate(_by_register(path, function, *low), _by_register(path, function, *high))

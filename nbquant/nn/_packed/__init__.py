@@ -1,0 +1,1 @@
+"""`PackedLinear`: products of floats and weights that are decoded in registers."""

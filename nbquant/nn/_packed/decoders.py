@@ -1,0 +1,223 @@
+"""What the codes of a packed weight mean. The formats and the layouts say so themselves."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nbquant._arithmetic.outlines import Outline
+from nbquant._arithmetic.scales import read_scale
+from nbquant._base.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32
+from nbquant._lanes import Buffer, Lanes, Static, Table, constant, iota, minimum, scratch, static
+from nbquant._lanes.values import multiply_add
+from nbquant._layouts.layout import Header, Layout
+from nbquant._layouts.levels import Graded, Integers, Signed
+from nbquant._layouts.recoding import SHORTEST_PART
+from nbquant.cpu._target import WIDTH
+from nbquant.nn._packed.fields import Place
+from nbquant.nn._packed.planes import load_quads
+
+#: From int32 codes to float32.
+Decode: TypeAlias = Callable[[Lanes], Lanes]
+#: The most codes whose levels are looked up, and not worked out.
+_TABLE = 16
+
+
+class Line(NamedTuple):
+    """A value is `(level - zero) * scale + minimum`."""
+
+    scale: Any
+    zero: Any = None
+    minimum: Any = None
+
+
+class Decoder(Static):
+    """Its methods take the `numbers` of a `Matrix`, and give a lane for each row of `place`."""
+
+    bits: int
+    #: Runs of this many columns share their line.
+    part: int
+    #: The level of code 0 if the levels are consecutive integers, else None.
+    lowest: int | None
+
+    def line(self, numbers: Any, place: Place, column: Lanes) -> Line:
+        raise NotImplementedError
+
+    def level(self, numbers: Any, code: Lanes) -> Lanes:
+        """For a decoder without a `lowest`."""
+        raise NotImplementedError
+
+    def values(self, numbers: Any, place: Place, column: Lanes) -> Decode:
+        """For the part that begins at `column`."""
+        scale, zero, least = self.line(numbers, place, column)
+        lowest = self.lowest
+        if 1 << self.bits <= (_TABLE if lowest is None or WIDTH >= _TABLE else 0):
+            level = self._looked_up(numbers)
+        elif lowest is None:
+            level = lambda code: self.level(numbers, code)  # noqa: E731
+        else:
+            level = lambda code: code.to(FLOAT32)  # noqa: E731
+            if lowest and zero is None and least is None:
+                # It is minus a power of two, so the value is still rounded only once.
+                least = lowest * scale
+            elif lowest:
+                zero = -lowest if zero is None else zero - lowest
+
+        def value(code: Lanes) -> Lanes:
+            centered = level(code) if zero is None else level(code) - zero
+            return centered * scale if least is None else multiply_add(centered, scale, least)
+
+        return value
+
+    def _looked_up(self, numbers: Any) -> Decode:
+        codes, levels = iota(_TABLE) & (1 << self.bits) - 1, scratch(FLOAT32, _TABLE)
+        is_integer = self.lowest is not None
+        levels.store(0, codes + self.lowest if is_integer else self.level(numbers, codes))
+        return Table(levels, 1 << self.bits).__getitem__
+
+
+class Scales(NamedTuple):
+    """The numbers of `ByQParams`."""
+
+    block: Any
+    zero: Any
+    tensor: Any
+    #: The scales along a row, and the columns and the rows that share each.
+    count: Any
+    columns: Any
+    rows: Any
+    #: Those of the format's outline.
+    operands: Any
+
+
+@static
+class ByQParams(Decoder):
+    outline: Outline
+    bits: int
+    part: int
+    lowest: int | None
+    scale_format: np.dtype
+    #: If so, a panel's rows share their scales, which are a plain matrix and no field.
+    is_shared: bool
+
+    def line(self, numbers: Scales, place: Place, column: Lanes) -> Line:
+        group = (column.to(UINT32) // numbers.columns.to(UINT32)).to(INT64)
+        group = minimum(group, numbers.count - 1)
+
+        def load(data: Buffer) -> Lanes:
+            if self.is_shared:
+                at = place.row // numbers.rows * numbers.count + group
+                return data.load(at).broadcast(place.width)
+            return place.load(data, numbers.count, group)
+
+        scale = read_scale(self.scale_format, load(numbers.block))
+        if numbers.tensor is not None:
+            scale = numbers.tensor.load(0) * scale
+        return Line(scale, None if numbers.zero is None else load(numbers.zero).to(FLOAT32))
+
+    def level(self, numbers: Scales, code: Lanes) -> Lanes:
+        return self.outline.codes(numbers.operands, True).decode(code, FLOAT32)
+
+
+class Headers(NamedTuple):
+    """The numbers of `ByLayout`: the blocks in a row, and a field for each of the header's."""
+
+    blocks: Any
+    fields: Any
+
+
+class _OfBlock(NamedTuple):
+    """One block's items of a field. To a layout it is a `Buffer`, whose items are vectors."""
+
+    place: Place
+    data: Buffer
+    count: Lanes
+    first: Lanes
+
+    def load(self, index: Lanes | int) -> Lanes:
+        at = self.first + (index.to(INT64) if isinstance(index, Lanes) else index)
+        return self.place.load(self.data, self.count, at)
+
+
+@static
+class ByLayout(Decoder):
+    """For any layout. One that is not `Graded` has no line, and gives whole values."""
+
+    layout: Layout
+
+    @property
+    def bits(self) -> int:  # type: ignore[override]
+        return self.layout.code_bits
+
+    @property
+    def part(self) -> int:  # type: ignore[override]
+        if isinstance(self.layout, Graded):
+            return self.layout.part
+        return math.gcd(self.layout.block or SHORTEST_PART, SHORTEST_PART)
+
+    @property
+    def lowest(self) -> int | None:  # type: ignore[override]
+        levels = self.layout.levels if isinstance(self.layout, Graded) else None
+        if isinstance(levels, Integers):
+            return -128 if isinstance(levels, Signed) else levels.lowest
+        return None
+
+    @property
+    def flipped(self) -> int:
+        """The bits of the layout's codes that are stored inverted, to put the lowest at 0."""
+        return 128 * (isinstance(self.layout, Graded) and isinstance(self.layout.levels, Signed))
+
+    def line(self, numbers: Headers, place: Place, column: Lanes) -> Line:
+        assert isinstance(self.layout, Graded)
+        scale, least = self.layout.line(*self._header(numbers, place, column))
+        return Line(scale, None, least if self.layout.has_minimum else None)
+
+    def level(self, numbers: Headers, code: Lanes) -> Lanes:
+        assert isinstance(self.layout, Graded)
+        return self.layout.levels.of(code.to(UINT8))
+
+    def values(self, numbers: Headers, place: Place, column: Lanes) -> Decode:
+        if isinstance(self.layout, Graded):
+            return super().values(numbers, place, column)
+        header, index = self._header(numbers, place, column)
+        return lambda code: self.layout.value(code.to(UINT8), header, index)
+
+    def _header(self, numbers: Headers, place: Place, column: Lanes) -> tuple[Header, Lanes]:
+        """That of the column's block, and the column's index there."""
+        layout, block, index = self.layout, constant(0, INT64), column
+        if layout.block:
+            block, index = (
+                minimum(column // layout.block, numbers.blocks - 1),
+                column % layout.block,
+            )
+        places: dict[str, Any] = {
+            name: _OfBlock(place, data, numbers.blocks * field.length, block * field.length)
+            for (name, field), data in zip(layout.header.items(), numbers.fields, strict=True)
+        }
+        return layout.header_of_rows(places, place.width), index
+
+
+class Matrix(NamedTuple):
+    """A packed weight, as a kernel's operand."""
+
+    decoder: Any
+    rows: Any
+    columns: Any
+    #: The columns with their padding.
+    padded: Any
+    planes: Any
+    numbers: Any
+
+    def quads(self, place: Place, column: Lanes, columns: int) -> Iterator[Lanes]:
+        bits = self.decoder.bits
+        return load_quads(self.planes, bits, self.padded, place, column, columns // 4)
+
+    def values(self, place: Place, column: Lanes, columns: int) -> Iterator[Lanes]:
+        """Those of `dequantize` or `decode`, for one column after another."""
+        quads = self.quads(place, column, columns)
+        codes = ((quad >> shift & 255).view(INT32) for quad in quads for shift in range(0, 32, 8))
+        for i, code in enumerate(codes):
+            if i % self.decoder.part == 0:
+                decode = self.decoder.values(self.numbers, place, column + i)
+            yield decode(code)

@@ -1,0 +1,224 @@
+"""The loops of a packed product.
+
+A task prepares a block of input rows, and multiplies it by some panels, a chunk at a time. A few
+rows meet each operand as it is decoded. For more, a chunk's operands are decoded once and kept.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbquant._base.dtypes import FLOAT32
+from nbquant._lanes import Buffer, Lanes, Static, constant, minimum, scratch, static, where
+from nbquant._lanes.control import Variable, either, loop, pieces
+from nbquant.cpu._caches import prefetch
+from nbquant.cpu._capabilities import DotProduct
+from nbquant.cpu._compiler import Flat, bind, traced_kernel
+from nbquant.cpu._launch import launch, thread_limit
+from nbquant.cpu._target import CACHE_LINE, WIDTH
+from nbquant.nn import _sums, _tiles
+from nbquant.nn._packed.decoders import Line, Matrix
+from nbquant.nn._packed.fields import PANEL, Place
+from nbquant.nn._packed.multipliers import Multiplier, multiplier_for
+from nbquant.nn._packed.planes import STEP
+from nbquant.nn._workspace import workspace
+
+#: The most rows that stream the weights, and the most in a block.
+_FEW_ROWS, _MOST_ROWS = 4, 144
+#: The most that a block of prepared rows takes, unless one tile is larger.
+_BLOCK_BYTES = 5 << 19
+#: The operands in each turn of the loop over those that are kept.
+_KEPT_PIECE = 8
+
+
+@static
+class PackedTile(Static):
+    """Sums for `rows` inputs and `width` outputs, all in registers."""
+
+    multiplier: Multiplier
+    rows: int
+    width: int
+    #: Whether a block has many tiles, which share their operands.
+    keeps: bool
+
+    @classmethod
+    def for_rows(cls, rows: int, multiplier: Multiplier, path: DotProduct) -> "PackedTile":
+        if rows <= _FEW_ROWS:
+            # One row needs four vectors of sums, or each addition would wait for the last.
+            return cls(multiplier, rows, path.width * (4 if rows == 1 else path.vectors), False)
+        most = _tiles.Tile.rows
+        is_wasteful = _sums.round_up(rows, _FEW_ROWS) < 0.9 * _sums.round_up(rows, most)
+        return cls(multiplier, _FEW_ROWS if is_wasteful else most, path.width * path.vectors, True)
+
+
+class Product:
+    """`x @ matrix.T + bias`."""
+
+    def __init__(self, matrix: Matrix, bias: np.ndarray | None, quantizes: bool) -> None:
+        self._shape, self._operands = (matrix.rows, matrix.columns), Flat((matrix, bias))
+        self._path = _tiles.fastest_path()
+        self._multiplier = multiplier_for(matrix.decoder, quantizes, self._path)
+
+    def run(self, x: np.ndarray, rows: int, out: np.ndarray) -> None:
+        """Both arrays are dense, and `out` is not empty."""
+        plan = _plan(self._multiplier, self._path, rows, *self._shape, thread_limit())
+        memory = workspace("records", plan.words, FLOAT32)
+        launch(plan.tasks, plan.work, bind(_multiply, plan.split, self._operands, x, memory, out))
+
+
+class _Plan(NamedTuple):
+    tasks: int
+    work: int
+    #: The memory for all the tasks' records.
+    words: int
+    split: Flat
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    multiplier: Multiplier, path: DotProduct, rows: int, outputs: int, columns: int, threads: int
+) -> _Plan:
+    tile = PackedTile.for_rows(rows, multiplier, path)
+    tiles, panels = math.ceil(rows / tile.rows), math.ceil(outputs / PANEL)
+    row_parts, panel_parts = _sums.split(tiles, panels, threads)
+    row_words = math.ceil(columns / multiplier.chunk) * multiplier.record
+    most_tiles = max(min(_BLOCK_BYTES // (4 * row_words + 1), _MOST_ROWS) // tile.rows, 1)
+    own_tiles = math.ceil(tiles / row_parts)
+    block = math.ceil(own_tiles / math.ceil(own_tiles / most_tiles)) * tile.rows
+    tasks, share = row_parts * panel_parts, block * row_words
+    work = rows * outputs * (1 + columns // 4)
+    return _Plan(
+        tasks, work, tasks * share, Flat((tile, rows, row_parts, panel_parts, block, share))
+    )
+
+
+@traced_kernel
+def _multiply(task: Lanes, split: Any, weight: Any, x: Buffer, memory: Buffer, out: Buffer) -> None:
+    (tile, rows, row_parts, panel_parts, block, share), (matrix, bias) = split, weight
+    multiplier, records = tile.multiplier, memory.view(FLOAT32, task * share)
+    first, stop = _share(rows, tile.rows, task // panel_parts, row_parts)
+    totals = scratch(FLOAT32, (_MOST_ROWS if tile.keeps else tile.rows) * PANEL)
+    for start in loop(first, stop, block):
+        count = minimum(block, stop - start)
+        _prepare(multiplier, x.view(x.dtype, start * matrix.columns), count, matrix, block, records)
+        for output in loop(*_share(matrix.rows, PANEL, task % panel_parts, panel_parts), PANEL):
+            lanes = minimum(matrix.rows - output, PANEL)
+            for row in loop(0, block):
+                totals.store(row * PANEL, constant([0] * PANEL, FLOAT32))
+            for column in loop(0, matrix.padded, multiplier.chunk):
+                own = records.view(FLOAT32, column // multiplier.chunk * block * multiplier.record)
+                for lane in loop(0, lanes, tile.width):
+                    chunk = _Chunk(
+                        multiplier, matrix, Place(output, lanes, lane, tile.width), column
+                    )
+                    _add_chunk(tile, chunk, own, count, totals.view(FLOAT32, lane))
+            for at, left in pieces(output, output + lanes, WIDTH):
+                for row in loop(0, count):
+                    y = totals.load(row * PANEL + at - output, WIDTH)
+                    y = y if bias is None else y + bias.load(at, WIDTH, left)
+                    out.store((start + row) * matrix.rows + at, y, left)
+
+
+def _share(length: Lanes, unit: int, number: Lanes, parts: Lanes) -> tuple[Lanes, Lanes]:
+    """Where one of so many parts starts and stops, each being whole units."""
+    first, last = _sums.part.py_func((length + (unit - 1)) // unit, number, parts)  # type: ignore[attr-defined]
+    return first * unit, minimum(last * unit, length)
+
+
+def _prepare(
+    multiplier: Multiplier, x: Buffer, count: Lanes, matrix: Matrix, block: Lanes, records: Buffer
+) -> None:
+    """Writes the first chunk of each row in the block, then the second. Zeros pad both."""
+    chunk, staged = multiplier.chunk, scratch(FLOAT32, multiplier.chunk)
+    for row in loop(0, block):
+        for column in loop(0, matrix.padded, chunk):
+            source = x.view(x.dtype, row * matrix.columns + column)
+            length = where(row < count, minimum(matrix.columns - column, chunk), 0)
+            with either(length == chunk) as (whole, partial):
+                with whole:
+                    for at in loop(0, chunk, WIDTH):
+                        staged.store(at, source.load(at, WIDTH))
+                with partial:
+                    staged.store(0, constant([0] * chunk, FLOAT32))
+                    for at, left in pieces(constant(0, length.dtype), length, WIDTH):
+                        staged.store(at, source.load(at, WIDTH, left))
+            at = (column // chunk * block + row) * multiplier.record
+            multiplier.prepare(staged, records.view(FLOAT32, at))
+
+
+class _Chunk:
+    """The operands and lines of a chunk of some rows of the weight, decoded when asked for."""
+
+    def __init__(self, multiplier: Multiplier, matrix: Matrix, place: Place, column: Lanes) -> None:
+        self._multiplier, self._matrix, self._place, self._first = multiplier, matrix, place, column
+        self.columns = minimum(matrix.padded - column, multiplier.chunk)
+        #: The columns that `operands` gives at a time.
+        self.piece = min(multiplier.span, STEP)
+
+    def operands(self, at: Lanes) -> Iterator[Lanes]:
+        return self._multiplier.operands(self._matrix, self._place, self._first + at, self.piece)
+
+    def line(self, at: Lanes) -> Line:
+        return self._multiplier.line(self._matrix, self._place, self._first + at)
+
+
+class _KeptChunk:
+    """The same, decoded once into the first-level cache."""
+
+    def __init__(self, chunk: _Chunk, multiplier: Multiplier, width: int) -> None:
+        self._width, self._depth, self._span = width, multiplier.depth, multiplier.span
+        self.columns, self.piece = chunk.columns, min(self._span, _KEPT_PIECE * self._depth)
+        self._operands = scratch(multiplier.dtype, multiplier.chunk // self._depth * width)
+        for at in loop(0, chunk.columns, chunk.piece):
+            for i, operand in enumerate(chunk.operands(at)):
+                self._operands.store((at // self._depth + i) * width, operand)
+        for at in loop(0, chunk.columns, self._span):
+            line, size = chunk.line(at), multiplier.chunk // self._span * width
+            self._lines = [None if numbers is None else scratch(FLOAT32, size) for numbers in line]
+            for kept, numbers in zip(self._lines, line, strict=True):
+                if kept:
+                    kept.store(at // self._span * width, numbers)
+
+    def operands(self, at: Lanes) -> Iterator[Lanes]:
+        first = self._operands.view(self._operands.dtype, at // self._depth * self._width)
+        return (first.load(i * self._width, self._width) for i in range(self.piece // self._depth))
+
+    def line(self, at: Lanes) -> Line:
+        first = at // self._span * self._width
+        return Line(*(kept and kept.load(first, self._width) for kept in self._lines))
+
+
+def _add_chunk(
+    tile: PackedTile, chunk: _Chunk, records: Buffer, rows: Lanes, totals: Buffer
+) -> None:
+    if not tile.keeps:
+        return _add_tile(tile, chunk, records, totals)
+    kept, pitch = _KeptChunk(chunk, tile.multiplier, tile.width), tile.multiplier.record
+    for row in loop(0, rows, tile.rows):
+        _add_tile(tile, kept, records.view(FLOAT32, row * pitch), totals.view(FLOAT32, row * PANEL))
+
+
+def _add_tile(
+    tile: PackedTile, chunk: _Chunk | _KeptChunk, records: Buffer, totals: Buffer
+) -> None:
+    multiplier, span, depth = tile.multiplier, tile.multiplier.span, tile.multiplier.depth
+    own = [records.view(FLOAT32, row * multiplier.record) for row in range(tile.rows)]
+    for first in loop(0, chunk.columns, span):
+        sums = [Variable(multiplier.start(r, first // span).broadcast(tile.width)) for r in own]
+        stop = minimum(first + span, chunk.columns)
+        for at in loop(first, stop, chunk.piece) if span > chunk.piece else (first,):
+            # Each piece asks for its share of the next tile's records.
+            for word in range(0, tile.keeps * tile.rows * chunk.piece // depth, CACHE_LINE // 4):
+                prefetch(records, (multiplier.record + at // depth) * tile.rows + word)
+            words = [record.view(FLOAT32, at // depth) for record in own]
+            added = multiplier.add([each.get() for each in sums], words, chunk.operands(at))
+            for variable, value in zip(sums, added, strict=True):
+                variable.set(value)
+        line = chunk.line(first)
+        for row, (variable, record) in enumerate(zip(sums, own, strict=True)):
+            total = totals.load(row * PANEL, tile.width)
+            total = multiplier.total(total, variable.get(), line, record, first // span)
+            totals.store(row * PANEL, total)

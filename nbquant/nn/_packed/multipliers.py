@@ -1,0 +1,218 @@
+"""The two ways to multiply by a packed weight: as floats, or as bytes with exact sums.
+
+Inputs are prepared a *chunk* of columns at a time, as a *record* of 32-bit words for each row.
+Each word meets one vector of weights, its *operand*. A *span* of columns is summed in registers,
+and then added to the row's totals. So the order of the sums is the same for any tile and thread.
+"""
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbquant._base.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT16
+from nbquant._lanes import Buffer, Lanes, Static, clamp, constant, maximum, rint, static, where
+from nbquant._lanes.control import loop
+from nbquant._lanes.values import multiply_add, shrink
+from nbquant.cpu._capabilities import DotProduct
+from nbquant.nn._dots import add_pairs, add_products, widen_pairs
+from nbquant.nn._packed.decoders import Decoder, Line, Matrix
+from nbquant.nn._packed.fields import Place
+from nbquant.nn._packed.planes import EACH_BYTE, STEP
+
+#: With no more columns than this, any sum of products of bytes is exact even as a float32.
+LONGEST_SPAN = 512
+_SHORTEST_SPAN = 16
+_LARGEST_INPUT = 127
+
+
+class Multiplier(Static):
+    span: int
+    chunk: int
+    #: The columns in a word, and the words in a record.
+    depth: int
+    record: int
+    #: That of the operands and the sums.
+    dtype: np.dtype
+
+    def prepare(self, x: Buffer, record: Buffer) -> None:
+        """`x` is a chunk of one row, as float32."""
+        raise NotImplementedError
+
+    def operands(self, matrix: Matrix, place: Place, column: Lanes, count: int) -> Iterator[Lanes]:
+        """Those of `count` columns."""
+        raise NotImplementedError
+
+    def line(self, matrix: Matrix, place: Place, column: Lanes) -> Line:
+        """What the operands of a span leave out."""
+        raise NotImplementedError
+
+    def start(self, record: Buffer, span: Lanes) -> Lanes:
+        """What a span's sum starts from."""
+        raise NotImplementedError
+
+    def add(
+        self, sums: Sequence[Lanes], words: Sequence[Buffer], operands: Iterator[Lanes]
+    ) -> Sequence[Lanes]:
+        """For each row, adds the products of the operands and as many of its words."""
+        raise NotImplementedError
+
+    def total(self, total: Lanes, sums: Lanes, line: Line, record: Buffer, span: Lanes) -> Lanes:
+        """Adds a span's sums."""
+        raise NotImplementedError
+
+
+def multiplier_for(decoder: Decoder, quantizes: bool, path: DotProduct) -> Multiplier:
+    if quantizes and decoder.lowest is not None and decoder.part >= _SHORTEST_SPAN:
+        return Bytes(path, decoder.bits, decoder.lowest, decoder.part)
+    return Floats(quantizes)
+
+
+def _quantized(x: Lanes) -> tuple[Lanes, Lanes]:
+    """Whole numbers, and their scale, which is finite only if all of `x` is."""
+    peak = abs(x).view(INT32).fold(maximum).view(FLOAT32)
+    scale = maximum(constant(float(np.finfo(FLOAT32).tiny), FLOAT32), peak / _LARGEST_INPUT)
+    steps = rint(clamp(x * (1 / scale), -_LARGEST_INPUT, _LARGEST_INPUT))
+    # A tiny scale would make subnormal products, which are slow.
+    return steps, where(peak == 0, 0.0, scale)
+
+
+@static
+class Floats(Multiplier):
+    """Its operands are the weight's values."""
+
+    #: If so, inputs are rounded as for `Bytes`, in groups of `STEP`.
+    quantizes: bool
+
+    span = chunk = record = 128
+    depth, dtype = 1, FLOAT32
+
+    def prepare(self, x: Buffer, record: Buffer) -> None:
+        for at in loop(0, self.chunk, STEP):
+            values = x.load(at, STEP)
+            record.store(at, operator.mul(*_quantized(values)) if self.quantizes else values)
+
+    def operands(self, matrix: Matrix, place: Place, column: Lanes, count: int) -> Iterator[Lanes]:
+        return matrix.values(place, column, count)
+
+    def line(self, matrix: Matrix, place: Place, column: Lanes) -> Line:
+        return Line(None)
+
+    def start(self, record: Buffer, span: Lanes) -> Lanes:
+        return constant(0, FLOAT32)
+
+    def add(
+        self, sums: Sequence[Lanes], words: Sequence[Buffer], operands: Iterator[Lanes]
+    ) -> Sequence[Lanes]:
+        for i, w in enumerate(operands):
+            sums = [multiply_add(x.load(i), w, old) for x, old in zip(words, sums, strict=True)]
+        return sums
+
+    def total(self, total: Lanes, sums: Lanes, line: Line, record: Buffer, span: Lanes) -> Lanes:
+        return total + sums
+
+
+#: What a record of `Bytes` has for each span, after its codes. The last is an int32.
+_SCALE, _SUM, _SCALED_SUM, _START, _FACTORS = range(5)
+
+
+@static
+class Bytes(Multiplier):
+    """Its operands are the weight's codes. Each span of an input is int8, with a scale.
+
+    With `q` for the inputs and `c` for the codes, a span adds, in the terms of `Line`:
+
+        (sum q c  +  (lowest - zero) * sum q) * scale * x_scale  +  minimum * x_scale * sum q
+    """
+
+    path: DotProduct
+    bits: int
+    lowest: int
+    span: int
+
+    dtype = INT32
+
+    @property
+    def chunk(self) -> int:  # type: ignore[override]
+        return max(self.span, 256)
+
+    @property
+    def depth(self) -> int:  # type: ignore[override]
+        return 4 if self._paired_run else self.path.depth
+
+    @property
+    def record(self) -> int:  # type: ignore[override]
+        return self.chunk // self.depth + self.chunk // self.span * _FACTORS
+
+    @property
+    def _paired_run(self) -> int:
+        """How many pairs of products int16 holds, if the path can add them so."""
+        largest = 2 * _LARGEST_INPUT * ((1 << self.bits) - 1)
+        return np.iinfo(INT16).max // largest if self.path.pairs else 0
+
+    @property
+    def _lowered(self) -> int:
+        """What is taken from each code, for an instruction that multiplies only signed bytes."""
+        return 128 if self.bits == 8 and self.path.operands[0] == INT8 else 0
+
+    def _factors(self, record: Buffer, span: Lanes) -> Buffer:
+        return record.view(FLOAT32, self.chunk // self.depth + span * _FACTORS)
+
+    def prepare(self, x: Buffer, record: Buffer) -> None:
+        for span in loop(0, self.chunk // self.span):
+            steps, scale = _quantized(x.load(span * self.span, self.span))
+            codes = steps.to(INT32)
+            count, factors = codes.fold(operator.add), self._factors(record, span)
+            if self.depth == 4:
+                stored = shrink(codes, INT8)
+            else:
+                order = [quad + i for quad in range(0, self.span, 4) for i in (0, 2, 1, 3)]
+                stored = shrink(codes, INT16)[order]
+            record.view(stored.dtype).store(span * self.span, stored)
+            factors.store(_SCALE, scale)
+            factors.store(_SUM, count.to(FLOAT32))
+            factors.store(_SCALED_SUM, count.to(FLOAT32) * scale)
+            factors.view(INT32).store(_START, count * (self.lowest + self._lowered))
+
+    def operands(self, matrix: Matrix, place: Place, column: Lanes, count: int) -> Iterator[Lanes]:
+        for quad in matrix.quads(place, column, count):
+            if self.depth == 4:
+                yield (quad ^ self._lowered * EACH_BYTE).view(INT32)
+            else:
+                halves = quad.view(UINT16)
+                yield from ((halves & 255).view(INT32), (halves >> 8).view(INT32))
+
+    def line(self, matrix: Matrix, place: Place, column: Lanes) -> Line:
+        return matrix.decoder.line(matrix.numbers, place, column)
+
+    def start(self, record: Buffer, span: Lanes) -> Lanes:
+        return self._factors(record, span).view(INT32).load(_START)
+
+    def add(
+        self, sums: Sequence[Lanes], words: Sequence[Buffer], operands: Iterator[Lanes]
+    ) -> Sequence[Lanes]:
+        path, dtype = self.path, UINT8 if self.depth == 4 else INT16
+        # Each product is of a vector of weights and a word of each row.
+        products: Iterator[Any] = (
+            [(w.view(dtype), x.view(INT32).load(i).broadcast(w.width).view(dtype)) for x in words]
+            for i, w in enumerate(operands)
+        )
+        for first in products:
+            if not self._paired_run:
+                sums = [add_products(path, old, *p) for old, p in zip(sums, first, strict=True)]
+                continue
+            pairs = [add_pairs(path, None, *product) for product in first]
+            for later in itertools.islice(products, self._paired_run - 1):
+                pairs = [add_pairs(path, old, *p) for old, p in zip(pairs, later, strict=True)]
+            sums = [widen_pairs(path, old, new) for old, new in zip(sums, pairs, strict=True)]
+        return sums
+
+    def total(self, total: Lanes, sums: Lanes, line: Line, record: Buffer, span: Lanes) -> Lanes:
+        factors, centered = self._factors(record, span), sums.to(FLOAT32)
+        if line.zero is not None:
+            centered = multiply_add(-line.zero, factors.load(_SUM), centered)
+        if line.minimum is not None:
+            total = multiply_add(line.minimum, factors.load(_SCALED_SUM), total)
+        return multiply_add(centered * line.scale, factors.load(_SCALE), total)

@@ -1,0 +1,90 @@
+"""Codes of 1 to 8 bits as *planes* of 1, 2, 4 or 8 bits, each a field of 32-bit words.
+
+A *quad* is the codes of four neighbouring columns, one in each byte of a word, as the instructions
+that multiply bytes take them. A plane's word holds its bits of as many quads as fit.
+"""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbquant._base.dtypes import UINT8, UINT32
+from nbquant._lanes import Buffer, Lanes
+from nbquant.nn._packed.fields import Field, Place
+from nbquant.nn._sums import round_up
+
+#: Rows are padded to a multiple of this many columns, which fill whole words of any plane.
+STEP = 32
+EACH_BYTE = 0x01010101
+
+
+class _Plane(NamedTuple):
+    bits: int
+    #: Where its bits go in a code.
+    shift: int
+
+    @property
+    def quads(self) -> int:
+        """How many a word holds."""
+        return 8 // self.bits
+
+    @property
+    def mask(self) -> int:
+        return ((1 << self.bits) - 1) * EACH_BYTE
+
+    def words(self, quads: np.ndarray) -> np.ndarray:
+        own = quads >> self.shift & self.mask
+        parts = (own[:, place :: self.quads] << place * self.bits for place in range(self.quads))
+        return functools.reduce(operator.or_, parts)
+
+    def quad(self, words: Any, place: Any) -> Any:
+        """This plane's bits of a quad, for arrays and for lanes."""
+        return (words >> place * self.bits & self.mask) << self.shift
+
+
+def _planes(bits: int) -> list[_Plane]:
+    widths = [width for width in (8, 4, 2, 1) if bits & width]
+    return [_Plane(width, sum(widths[:i])) for i, width in enumerate(widths)]
+
+
+class Planes:
+    """The codes of a matrix, which are written and read as uint8, some panels at a time."""
+
+    def __init__(self, rows: int, columns: int, bits: int) -> None:
+        self._columns, self._padded = columns, round_up(columns, STEP)
+        self._fields = {p: Field(rows, self._padded * p.bits // 32, UINT32) for p in _planes(bits)}
+        self.arrays = tuple(field.data for field in self._fields.values())
+
+    def write(self, start: int, codes: np.ndarray) -> None:
+        padded = np.zeros((len(codes), self._padded), UINT8)
+        padded[:, : self._columns] = codes
+        for plane, field in self._fields.items():
+            field.write(start, plane.words(padded.view(UINT32)))
+
+    def read(self, start: int, rows: int) -> np.ndarray:
+        quads = np.zeros((rows, self._padded // 4), UINT32)
+        for plane, field in self._fields.items():
+            words = field.read(start, rows)
+            for place in range(plane.quads):
+                quads[:, place :: plane.quads] |= plane.quad(words, place)
+        return quads.view(UINT8)[:, : self._columns]
+
+
+def load_quads(
+    arrays: Sequence[Buffer], bits: int, padded: Lanes, place: Place, column: Lanes, count: int
+) -> Iterator[Lanes]:
+    """`count` quads, from a multiple of `count` on, out of `Planes.arrays`."""
+
+    def of_plane(plane: _Plane, data: Buffer) -> Iterator[Lanes]:
+        first, per_row = column >> 2, padded * plane.bits >> 5
+        word = first >> plane.quads.bit_length() - 1
+        skipped = (first & plane.quads - 1).to(UINT32) if plane.quads > count else 0
+        for start in range(0, count, plane.quads):
+            words = place.load(data, per_row, word + start // plane.quads)
+            yield from (plane.quad(words, skipped + i) for i in range(min(plane.quads, count)))
+
+    planes = zip(*map(of_plane, _planes(bits), arrays), strict=True)
+    return (functools.reduce(operator.or_, parts) for parts in planes)
