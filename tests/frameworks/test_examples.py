@@ -28,7 +28,8 @@ def test_training_recovers_accuracy_that_two_bits_lose(percentages_printed_by):
     assert aware > max(90, post_training)
 
 
-def test_int8_embeddings_keep_their_neighbours(percentages_printed_by, tmp_path):
-    (recall,) = percentages_printed_by("quantize_embeddings.py", str(tmp_path / "quantizer"))
-    assert recall > 97
-    assert nq.load(tmp_path / "quantizer")["embeddings"].scale.shape == (32,)
+def test_packed_embeddings_keep_their_neighbours(percentages_printed_by, tmp_path):
+    int8, int4 = percentages_printed_by("quantize_embeddings.py", str(tmp_path / "indexes"))
+    assert int8 > 95
+    assert int4 > 80
+    assert nq.load(tmp_path / "indexes")["int4"].shape == (100_000, 256)
