@@ -1,5 +1,9 @@
 """A block at a time, a model computes what transformers does. `tests.families` tries them all."""
 
+import platform
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -36,6 +40,19 @@ def edit_tensors(folder, edit):
 def test_logits(model_type, tmp_path):
     result, why = outcome(save_model(tmp_path, model_type))
     assert result == "right", why
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other heaps are left alone")
+def test_what_a_block_frees_goes_back_to_the_system(tmp_path):
+    def resident():
+        return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    with runner_of(save_model(tmp_path)).loaded(0):
+        arrays = [np.ones(100_000, np.uint8) for _ in range(2000)]
+        before = resident()
+        # Those that stay keep the heap from shrinking by itself.
+        del arrays[::2]
+    assert before - resident() > 80e6
 
 
 def test_the_comparison_sees_two_norms_change_places(tmp_path):

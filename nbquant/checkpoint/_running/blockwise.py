@@ -5,6 +5,8 @@ These note what each block is called with, so that the calls can be made later, 
 """
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +79,7 @@ class Blockwise:
         finally:
             for filling in self.stages[stage]:
                 filling.empty()
+            _return_freed_memory()
 
     def begin(self, tokens: torch.Tensor) -> Batch:
         """What the first block gets. The `ENDS` must be loaded."""
@@ -196,6 +199,12 @@ def _skeleton(folder: Path, device: torch.device) -> Any:
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device))
     return model.eval()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the gaps between small objects that live on, so each block would add some."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def _stage_of(name: str, prefix: str) -> int:
