@@ -3,7 +3,7 @@
 import argparse
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -46,17 +46,17 @@ def _int4(outputs: int, inputs: int, group: int) -> nq.Quantized:
     return nq.quantize_dynamic(normal((outputs, inputs)), scheme)
 
 
-def _onnxruntime(weight: nq.Quantized, x: np.ndarray, activations: Any, copies: int = 1) -> Call:
-    """One graph, with a `MatMulNBits` for each copy of the weight."""
+def _onnxruntime(weights: Sequence[nq.Packed], x: np.ndarray, activations: Any) -> Call:
+    """One graph, with a `MatMulNBits` for each weight."""
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
-    (outputs, inputs), group = weight.codes.shape, weight.qparams.block
-    data = nq.pack(weight.codes + 8, 4).reshape(outputs, -1, group // 2)
+    (outputs, inputs), group = weights[0].shape, weights[0].qparams.block
     options = {"K": inputs, "N": outputs, "bits": 4, "block_size": group}
     options |= {"accuracy_level": 4 if activations else 1, "domain": "com.microsoft"}
     nodes, constants = [], []
-    for i in range(copies):
+    for i, weight in enumerate(weights):
+        data = (weight.data ^ 0x88).reshape(outputs, -1, group // 2)
         nodes.append(helper.make_node("MatMulNBits", ["x", f"w{i}", f"s{i}"], [f"y{i}"], **options))
         constants += map(numpy_helper.from_array, (data, weight.qparams.scale), (f"w{i}", f"s{i}"))
     source, *results = (
@@ -113,7 +113,7 @@ def beside_peers(layer: tuple[int, int, int], rows: int, activations: Any) -> Co
     weight, x = _int4(*layer), normal((rows, layer[1]), seed=1)
     w, peer = nq.dequantize(*weight), partial(_peer, inputs=layer[1])
     peers = {
-        ONNX: peer(_onnxruntime(weight, x, activations), error=0.01 if activations else 1e-4),
+        ONNX: peer(_onnxruntime([weight.pack()], x, activations), error=0.01 if activations else 1e-4),
         INT4: peer(_torch_int4(weight, x), error=0.1),
         INT8: peer(_torch_int8(w, x, activations), error=0.2),
         FLOAT: peer(_float32(w, x), error=0.05 if activations else 1e-4),
@@ -122,12 +122,14 @@ def beside_peers(layer: tuple[int, int, int], rows: int, activations: Any) -> Co
 
 
 def far_beyond_the_cache(layer: tuple[int, int, int], rows: int, activations: Any) -> Contest:
-    """Copies of the layer, one after another, beside one read of as many bytes."""
-    weight, x = _int4(*layer), normal((rows, layer[1]), seed=1)
-    packed = weight.pack()
+    """Many layers, one after another, beside one read of as many bytes."""
+    packed, x = _int4(*layer).pack(), normal((rows, layer[1]), seed=1)
     copies = _FAR_BYTES // packed.nbytes
-    layers = [PackedLinear(packed, activations=activations) for _ in range(copies)]
-    onnx = _onnxruntime(weight, x, activations, copies)
+    # onnxruntime would hold equal weights only once.
+    rolled = (np.roll(packed.data, shift) for shift in range(copies))
+    weights = [nq.Packed(data, packed.shape, packed.qparams) for data in rolled]
+    layers = [PackedLinear(weight, activations=activations) for weight in weights]
+    onnx = _onnxruntime(weights, x, activations)
     peers = {
         ONNX: _peer(onnx, layer[1], 0.01 if activations else 1e-4),
         READ: partial(read_loop(), np.ones(copies * packed.nbytes // 4, np.int32)),
