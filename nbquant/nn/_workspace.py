@@ -11,14 +11,14 @@ import numpy as np
 from nbquant._base.dtypes import UINT8
 from nbquant._base.switches import REUSE_MEMORY
 
-_LARGEST_KEPT = 5 << 20
+_SMALLEST_KEPT, _LARGEST_KEPT = 1 << 16, 5 << 20
 _KEPT = threading.local()
 
 
 def workspace(purpose: str, size: int, dtype: np.dtype) -> np.ndarray:
     """A flat, uninitialized array. The thread's next call for that `purpose` may overwrite it."""
     length = size * dtype.itemsize
-    if length > _LARGEST_KEPT or not REUSE_MEMORY:
+    if not _SMALLEST_KEPT <= length <= _LARGEST_KEPT or not REUSE_MEMORY:
         return np.empty(size, dtype)
     memory = getattr(_KEPT, purpose, None)
     if memory is None or memory.size < length:

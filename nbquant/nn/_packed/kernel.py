@@ -16,7 +16,7 @@ from nbquant._lanes import Buffer, Lanes, Static, constant, minimum, scratch, st
 from nbquant._lanes.control import Variable, either, loop, pieces
 from nbquant.cpu._caches import prefetch
 from nbquant.cpu._capabilities import DotProduct
-from nbquant.cpu._compiler import Flat, bind, traced_kernel
+from nbquant.cpu._compiler import Flat, Stage, bind, traced_kernel
 from nbquant.cpu._launch import launch, thread_limit
 from nbquant.cpu._target import CACHE_LINE, WIDTH
 from nbquant.nn import _sums, _tiles
@@ -61,12 +61,18 @@ class Product:
         self._shape, self._operands = (matrix.rows, matrix.columns), Flat((matrix, bias))
         self._path = _tiles.fastest_path()
         self._multiplier = multiplier_for(matrix.decoder, quantizes, self._path)
+        self._latest: tuple[Any, Any, Stage] = (None, None, [])
 
-    def run(self, x: np.ndarray, rows: int, out: np.ndarray) -> None:
+    def run(self, x: np.ndarray, out: np.ndarray) -> None:
         """Both arrays are dense, and `out` is not empty."""
-        plan = _plan(self._multiplier, self._path, rows, *self._shape, thread_limit())
-        memory = workspace("records", plan.words, FLOAT32)
-        launch(plan.tasks, plan.work, bind(_multiply, plan.split, self._operands, x, memory, out))
+        key, plan, stage = self._latest
+        # For one row, binding takes as long as multiplying, so the latest is kept.
+        if key != (out.size, x.dtype):
+            rows = out.size // self._shape[0]
+            plan = _plan(self._multiplier, self._path, rows, *self._shape, thread_limit())
+            stage = bind(_multiply, plan.split, self._operands, x, out, np.empty(0, FLOAT32))[:-3]
+            self._latest = (out.size, x.dtype), plan, stage
+        launch(plan.tasks, plan.work, [*stage, x, out, workspace("records", plan.words, FLOAT32)])
 
 
 class _Plan(NamedTuple):
@@ -96,7 +102,7 @@ def _plan(
 
 
 @traced_kernel
-def _multiply(task: Lanes, split: Any, weight: Any, x: Buffer, memory: Buffer, out: Buffer) -> None:
+def _multiply(task: Lanes, split: Any, weight: Any, x: Buffer, out: Buffer, memory: Buffer) -> None:
     (tile, rows, row_parts, panel_parts, block, share), (matrix, bias) = split, weight
     multiplier, records = tile.multiplier, memory.view(FLOAT32, task * share)
     first, stop = _share(rows, tile.rows, task // panel_parts, row_parts)

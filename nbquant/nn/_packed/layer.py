@@ -59,10 +59,9 @@ class PackedLinear:
     def __call__(self, x: ArrayLike[ArrayT]) -> ArrayT:
         device, rows = _operands.host_array("x", x, _INPUT_DTYPES)
         _operands.check_features(rows.shape, self._weight.shape)
-        outputs = self._weight.shape[0]
-        y = device.allocate((*rows.shape[:-1], outputs), rows.dtype)
+        y = device.allocate((*rows.shape[:-1], self._weight.shape[0]), rows.dtype)
         if y.size:
-            self._product.run(np.ascontiguousarray(rows), y.size // outputs, y)
+            self._product.run(np.ascontiguousarray(rows), y)
         return device.export(y)
 
     @property
