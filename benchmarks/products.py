@@ -103,6 +103,10 @@ def _float32(w: np.ndarray, x: np.ndarray) -> Call:
     return partial(torch.nn.functional.linear, as_torch(x), as_torch(w))
 
 
+def _read(size: int) -> Call:
+    return partial(read_loop(), np.ones(size // 4, np.int32))
+
+
 def _peer(call: Call, inputs: int, error: float) -> Peer:
     """`error` is a share of an output's standard deviation, the root of its number of products."""
     check = close(noise=error * inputs**0.5)
@@ -113,12 +117,15 @@ def beside_peers(layer: tuple[int, int, int], rows: int, activations: Any) -> Co
     weight, x = _int4(*layer), normal((rows, layer[1]), seed=1)
     w, peer = nq.dequantize(*weight), partial(_peer, inputs=layer[1])
     peers = {
-        ONNX: peer(_onnxruntime([weight.pack()], x, activations), error=0.01 if activations else 1e-4),
+        ONNX: peer(
+            _onnxruntime([weight.pack()], x, activations), error=0.01 if activations else 1e-4
+        ),
         INT4: peer(_torch_int4(weight, x), error=0.1),
         INT8: peer(_torch_int8(w, x, activations), error=0.2),
         FLOAT: peer(_float32(w, x), error=0.05 if activations else 1e-4),
     }
-    return Contest(partial(PackedLinear(weight, activations=activations), x), peers)
+    ours = PackedLinear(weight, activations=activations)
+    return Contest(partial(ours, x), peers | {READ: _read(ours.nbytes)})
 
 
 def far_beyond_the_cache(layer: tuple[int, int, int], rows: int, activations: Any) -> Contest:
@@ -132,7 +139,7 @@ def far_beyond_the_cache(layer: tuple[int, int, int], rows: int, activations: An
     onnx = _onnxruntime(weights, x, activations)
     peers = {
         ONNX: _peer(onnx, layer[1], 0.01 if activations else 1e-4),
-        READ: partial(read_loop(), np.ones(copies * packed.nbytes // 4, np.int32)),
+        READ: _read(copies * packed.nbytes),
     }
     return Contest(lambda: [each(x) for each in layers], peers)
 
@@ -157,7 +164,7 @@ def cases() -> Iterator[tuple[str, Case]]:
                     name = "{} x {}, groups of {} | {} | {}"
                     name = name.format(*layer, activations or "float", rows)
                     targets = {ONNX: _TARGETS.get((rows, activations), 0) * (table == "peers")}
-                    targets[READ] = _READ_TARGET * (rows == 1)
+                    targets[READ] = _READ_TARGET * (rows == 1 and table == "memory")
                     yield table, Case(name, 0, partial(prepare, layer, rows, activations), targets)
     for name, kind in _FORMATS.items():
         is_integer = name.startswith(("int", "q"))

@@ -1,6 +1,8 @@
 """The fields of a block's bytes. A record names them in order, and has no padding."""
 
 from collections.abc import Mapping
+from functools import reduce
+from operator import or_
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -58,7 +60,7 @@ class Codes(NamedTuple):
             codes >> self.shift & self.mask, ((0, 0), (0, -codes.shape[1] % self.per_byte))
         )
         runs = own.reshape(len(codes), -1, self.per_byte, self.run)
-        return sum(runs[:, :, i] << i * self.bits for i in range(self.per_byte))  # type: ignore[return-value]
+        return reduce(or_, (runs[:, :, i] << i * self.bits for i in range(self.per_byte)))
 
     def load(self, data: Buffer, at: Lanes, width: int, count: Lanes | None) -> Lanes:
         """These bits of the codes from `at` on, in their places."""

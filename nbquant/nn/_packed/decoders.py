@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,14 +33,20 @@ class Line(NamedTuple):
     minimum: Any = None
 
 
-class Decoder(Static):
-    """Its methods take the `numbers` of a `Matrix`, and give a lane for each row of `place`."""
-
+class Coding(NamedTuple):
     bits: int
     #: Runs of this many columns share their line.
     part: int
     #: The level of code 0 if the levels are consecutive integers, else None.
     lowest: int | None
+    #: Whether there is a line, without a minimum.
+    is_proportional: bool = True
+
+
+class Decoder(Static):
+    """Its methods take the `numbers` of a `Matrix`, and give a lane for each row of `place`."""
+
+    coding: Coding
 
     def line(self, numbers: Any, place: Place, column: Lanes) -> Line:
         raise NotImplementedError
@@ -48,33 +55,33 @@ class Decoder(Static):
         """For a decoder without a `lowest`."""
         raise NotImplementedError
 
-    def values(self, numbers: Any, place: Place, column: Lanes) -> Decode:
-        """For the part that begins at `column`."""
+    def values(self, numbers: Any, place: Place, column: Lanes, scaled: bool) -> Decode:
+        """For the part that begins at `column`. Proportional values need not be `scaled`."""
         scale, zero, least = self.line(numbers, place, column)
-        lowest = self.lowest
-        if 1 << self.bits <= (_TABLE if lowest is None or WIDTH >= _TABLE else 0):
+        bits, _, lowest, _ = self.coding
+        # Converting an integer is quicker than a look-up that takes two vectors.
+        if 1 << bits <= _TABLE and (lowest is None or WIDTH >= _TABLE):
             level = self._looked_up(numbers)
         elif lowest is None:
-            level = lambda code: self.level(numbers, code)  # noqa: E731
+            level = partial(self.level, numbers)
         else:
-            level = lambda code: code.to(FLOAT32)  # noqa: E731
-            if lowest and zero is None and least is None:
-                # It is minus a power of two, so the value is still rounded only once.
-                least = lowest * scale
-            elif lowest:
+            level = partial(Lanes.to, dtype=FLOAT32)
+            if lowest:
                 zero = -lowest if zero is None else zero - lowest
 
         def value(code: Lanes) -> Lanes:
             centered = level(code) if zero is None else level(code) - zero
+            if not scaled:
+                return centered
             return centered * scale if least is None else multiply_add(centered, scale, least)
 
         return value
 
     def _looked_up(self, numbers: Any) -> Decode:
-        codes, levels = iota(_TABLE) & (1 << self.bits) - 1, scratch(FLOAT32, _TABLE)
-        is_integer = self.lowest is not None
-        levels.store(0, codes + self.lowest if is_integer else self.level(numbers, codes))
-        return Table(levels, 1 << self.bits).__getitem__
+        bits, _, lowest, _ = self.coding
+        codes, levels = iota(_TABLE) & (1 << bits) - 1, scratch(FLOAT32, _TABLE)
+        levels.store(0, self.level(numbers, codes) if lowest is None else codes + lowest)
+        return Table(levels, 1 << bits).__getitem__
 
 
 class Scales(NamedTuple):
@@ -84,7 +91,7 @@ class Scales(NamedTuple):
     zero: Any
     tensor: Any
     #: The scales along a row, and the columns and the rows that share each.
-    count: Any
+    per_row: Any
     columns: Any
     rows: Any
     #: Those of the format's outline.
@@ -94,22 +101,20 @@ class Scales(NamedTuple):
 @static
 class ByQParams(Decoder):
     outline: Outline
-    bits: int
-    part: int
-    lowest: int | None
+    coding: Coding
     scale_format: np.dtype
     #: If so, a panel's rows share their scales, which are a plain matrix and no field.
     is_shared: bool
 
     def line(self, numbers: Scales, place: Place, column: Lanes) -> Line:
         group = (column.to(UINT32) // numbers.columns.to(UINT32)).to(INT64)
-        group = minimum(group, numbers.count - 1)
+        group = minimum(group, numbers.per_row - 1)
 
         def load(data: Buffer) -> Lanes:
             if self.is_shared:
-                at = place.row // numbers.rows * numbers.count + group
+                at = place.row // numbers.rows * numbers.per_row + group
                 return data.load(at).broadcast(place.width)
-            return place.load(data, numbers.count, group)
+            return place.load(data, numbers.per_row, group)
 
         scale = read_scale(self.scale_format, load(numbers.block))
         if numbers.tensor is not None:
@@ -132,12 +137,12 @@ class _OfBlock(NamedTuple):
 
     place: Place
     data: Buffer
-    count: Lanes
+    per_row: Lanes
     first: Lanes
 
     def load(self, index: Lanes | int) -> Lanes:
         at = self.first + (index.to(INT64) if isinstance(index, Lanes) else index)
-        return self.place.load(self.data, self.count, at)
+        return self.place.load(self.data, self.per_row, at)
 
 
 @static
@@ -145,23 +150,19 @@ class ByLayout(Decoder):
     """For any layout. One that is not `Graded` has no line, and gives whole values."""
 
     layout: Layout
+    coding: Coding
 
-    @property
-    def bits(self) -> int:  # type: ignore[override]
-        return self.layout.code_bits
-
-    @property
-    def part(self) -> int:  # type: ignore[override]
-        if isinstance(self.layout, Graded):
-            return self.layout.part
-        return math.gcd(self.layout.block or SHORTEST_PART, SHORTEST_PART)
-
-    @property
-    def lowest(self) -> int | None:  # type: ignore[override]
-        levels = self.layout.levels if isinstance(self.layout, Graded) else None
-        if isinstance(levels, Integers):
-            return -128 if isinstance(levels, Signed) else levels.lowest
-        return None
+    @classmethod
+    def of(cls, layout: Layout) -> "ByLayout":
+        bits = layout.code_bits
+        if not isinstance(layout, Graded):
+            return cls(
+                layout, Coding(bits, math.gcd(layout.block or 0, SHORTEST_PART), None, False)
+            )
+        levels = layout.levels
+        lowest = levels.lowest if isinstance(levels, Integers) else None
+        lowest = -128 if isinstance(levels, Signed) else lowest
+        return cls(layout, Coding(bits, layout.part, lowest, not layout.has_minimum))
 
     @property
     def flipped(self) -> int:
@@ -177,9 +178,9 @@ class ByLayout(Decoder):
         assert isinstance(self.layout, Graded)
         return self.layout.levels.of(code.to(UINT8))
 
-    def values(self, numbers: Headers, place: Place, column: Lanes) -> Decode:
+    def values(self, numbers: Headers, place: Place, column: Lanes, scaled: bool) -> Decode:
         if isinstance(self.layout, Graded):
-            return super().values(numbers, place, column)
+            return super().values(numbers, place, column, scaled)
         header, index = self._header(numbers, place, column)
         return lambda code: self.layout.value(code.to(UINT8), header, index)
 
@@ -210,14 +211,14 @@ class Matrix(NamedTuple):
     numbers: Any
 
     def quads(self, place: Place, column: Lanes, columns: int) -> Iterator[Lanes]:
-        bits = self.decoder.bits
+        bits = self.decoder.coding.bits
         return load_quads(self.planes, bits, self.padded, place, column, columns // 4)
 
-    def values(self, place: Place, column: Lanes, columns: int) -> Iterator[Lanes]:
+    def values(self, place: Place, column: Lanes, columns: int, scaled: bool) -> Iterator[Lanes]:
         """Those of `dequantize` or `decode`, for one column after another."""
         quads = self.quads(place, column, columns)
         codes = ((quad >> shift & 255).view(INT32) for quad in quads for shift in range(0, 32, 8))
         for i, code in enumerate(codes):
-            if i % self.decoder.part == 0:
-                decode = self.decoder.values(self.numbers, place, column + i)
+            if i % self.decoder.coding.part == 0:
+                decode = self.decoder.values(self.numbers, place, column + i, scaled)
             yield decode(code)

@@ -15,7 +15,7 @@ from nbquant.cpu._target import CACHE_LINE
 
 #: The rows in a panel, on every CPU: the widest register tile.
 PANEL = 64
-_BYTES_AHEAD = 4096
+_BYTES_AHEAD = 8192
 
 
 class Field:

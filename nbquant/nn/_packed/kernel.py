@@ -60,7 +60,7 @@ class Product:
     def __init__(self, matrix: Matrix, bias: np.ndarray | None, quantizes: bool) -> None:
         self._shape, self._operands = (matrix.rows, matrix.columns), Flat((matrix, bias))
         self._path = _tiles.fastest_path()
-        self._multiplier = multiplier_for(matrix.decoder, quantizes, self._path)
+        self._multiplier = multiplier_for(matrix.decoder.coding, quantizes, self._path)
         self._latest: tuple[Any, Any, Stage] = (None, None, [])
 
     def run(self, x: np.ndarray, out: np.ndarray) -> None:
@@ -130,8 +130,8 @@ def _multiply(task: Lanes, split: Any, weight: Any, x: Buffer, out: Buffer, memo
 
 def _share(length: Lanes, unit: int, number: Lanes, parts: Lanes) -> tuple[Lanes, Lanes]:
     """Where one of so many parts starts and stops, each being whole units."""
-    first, last = _sums.part.py_func((length + (unit - 1)) // unit, number, parts)  # type: ignore[attr-defined]
-    return first * unit, minimum(last * unit, length)
+    units = (length + (unit - 1)) // unit
+    return units * number // parts * unit, minimum(units * (number + 1) // parts * unit, length)
 
 
 def _prepare(

@@ -30,7 +30,7 @@ class PackedLinear:
             `(bytes, layout, count)`. It is copied.
         bias: A float for each output.
         activations: `"int8"` rounds each group of an input row to 8 bits, with a scale of its own.
-            With integer weights that is two to four times as fast.
+            With integer weights that is up to three times as fast.
 
     Raises:
         TypeError: An argument or `x` has the wrong type or dtype.

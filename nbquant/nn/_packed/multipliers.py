@@ -18,7 +18,7 @@ from nbquant._lanes.control import loop
 from nbquant._lanes.values import multiply_add, shrink
 from nbquant.cpu._capabilities import DotProduct
 from nbquant.nn._dots import add_pairs, add_products, widen_pairs
-from nbquant.nn._packed.decoders import Decoder, Line, Matrix
+from nbquant.nn._packed.decoders import Coding, Line, Matrix
 from nbquant.nn._packed.fields import Place
 from nbquant.nn._packed.planes import EACH_BYTE, STEP
 
@@ -26,16 +26,28 @@ from nbquant.nn._packed.planes import EACH_BYTE, STEP
 LONGEST_SPAN = 512
 _SHORTEST_SPAN = 16
 _LARGEST_INPUT = 127
+#: A panel's operands for so many columns take 32 KiB as floats, and half of that as bytes.
+_FLOAT_CHUNK, _BYTE_CHUNK = 128, 256
 
 
 class Multiplier(Static):
     span: int
-    chunk: int
-    #: The columns in a word, and the words in a record.
-    depth: int
-    record: int
     #: That of the operands and the sums.
     dtype: np.dtype
+
+    @property
+    def chunk(self) -> int:
+        return _FLOAT_CHUNK
+
+    @property
+    def depth(self) -> int:
+        """The columns in a word."""
+        return 1
+
+    @property
+    def record(self) -> int:
+        """The words in a record."""
+        return self.chunk
 
     def prepare(self, x: Buffer, record: Buffer) -> None:
         """`x` is a chunk of one row, as float32."""
@@ -64,10 +76,12 @@ class Multiplier(Static):
         raise NotImplementedError
 
 
-def multiplier_for(decoder: Decoder, quantizes: bool, path: DotProduct) -> Multiplier:
-    if quantizes and decoder.lowest is not None and decoder.part >= _SHORTEST_SPAN:
-        return Bytes(path, decoder.bits, decoder.lowest, decoder.part)
-    return Floats(quantizes)
+def multiplier_for(coding: Coding, quantizes: bool, path: DotProduct) -> Multiplier:
+    bits, part, lowest, is_proportional = coding
+    if quantizes and lowest is not None and part >= _SHORTEST_SPAN:
+        return Bytes(path, bits, lowest, part)
+    scales_sums = is_proportional and part >= _SHORTEST_SPAN
+    return Floats(quantizes, scales_sums, min(part, _FLOAT_CHUNK) if scales_sums else _FLOAT_CHUNK)
 
 
 def _quantized(x: Lanes) -> tuple[Lanes, Lanes]:
@@ -85,9 +99,11 @@ class Floats(Multiplier):
 
     #: If so, inputs are rounded as for `Bytes`, in groups of `STEP`.
     quantizes: bool
+    #: If so, the operands lack their scale, which saves a product for each.
+    scales_sums: bool
+    span: int
 
-    span = chunk = record = 128
-    depth, dtype = 1, FLOAT32
+    dtype = FLOAT32
 
     def prepare(self, x: Buffer, record: Buffer) -> None:
         for at in loop(0, self.chunk, STEP):
@@ -95,10 +111,11 @@ class Floats(Multiplier):
             record.store(at, operator.mul(*_quantized(values)) if self.quantizes else values)
 
     def operands(self, matrix: Matrix, place: Place, column: Lanes, count: int) -> Iterator[Lanes]:
-        return matrix.values(place, column, count)
+        return matrix.values(place, column, count, not self.scales_sums)
 
     def line(self, matrix: Matrix, place: Place, column: Lanes) -> Line:
-        return Line(None)
+        decoder, numbers = matrix.decoder, matrix.numbers
+        return Line(decoder.line(numbers, place, column).scale if self.scales_sums else None)
 
     def start(self, record: Buffer, span: Lanes) -> Lanes:
         return constant(0, FLOAT32)
@@ -111,7 +128,7 @@ class Floats(Multiplier):
         return sums
 
     def total(self, total: Lanes, sums: Lanes, line: Line, record: Buffer, span: Lanes) -> Lanes:
-        return total + sums
+        return multiply_add(sums, line.scale, total) if self.scales_sums else total + sums
 
 
 #: What a record of `Bytes` has for each span, after its codes. The last is an int32.
@@ -135,15 +152,15 @@ class Bytes(Multiplier):
     dtype = INT32
 
     @property
-    def chunk(self) -> int:  # type: ignore[override]
-        return max(self.span, 256)
+    def chunk(self) -> int:
+        return max(self.span, _BYTE_CHUNK)
 
     @property
-    def depth(self) -> int:  # type: ignore[override]
+    def depth(self) -> int:
         return 4 if self._paired_run else self.path.depth
 
     @property
-    def record(self) -> int:  # type: ignore[override]
+    def record(self) -> int:
         return self.chunk // self.depth + self.chunk // self.span * _FACTORS
 
     @property

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,15 @@ from nbquant._ops.bytes import blocks_of_row, decoded_width, layout_called, pack
 from nbquant._ops.quantized import Packed, Quantized
 from nbquant._values.qparams import QParams, scaling_of
 from nbquant.nn._operands import host_array
-from nbquant.nn._packed.decoders import ByLayout, ByQParams, Decoder, Headers, Matrix, Scales
+from nbquant.nn._packed.decoders import (
+    ByLayout,
+    ByQParams,
+    Coding,
+    Decoder,
+    Headers,
+    Matrix,
+    Scales,
+)
 from nbquant.nn._packed.fields import PANEL, Field
 from nbquant.nn._packed.multipliers import LONGEST_SPAN
 from nbquant.nn._packed.planes import STEP, Planes
@@ -108,14 +118,10 @@ class _WithQParams(PackedWeight):
         scale, zero = (n.data if isinstance(n, Field) else n for n in (self._scale, self._zero))
         operands = scaling.rule.host_operands(FLOAT32)
         count = -(-self._columns // width)
-        decoder = ByQParams(
-            scaling.rule.method.outline,
-            format.bits,
-            math.gcd(width, LONGEST_SPAN) if count > 1 else LONGEST_SPAN,
-            -self._flipped if isinstance(format, Int) else None,
-            scaling.scale_format,
-            self._is_shared,
-        )
+        part = math.gcd(width, LONGEST_SPAN) if count > 1 else LONGEST_SPAN
+        coding = Coding(format.bits, part, -self._flipped if isinstance(format, Int) else None)
+        outline = scaling.rule.method.outline
+        decoder = ByQParams(outline, coding, scaling.scale_format, self._is_shared)
         numbers = Scales(scale, zero, tensor, count, width, height, operands)
         self._hold(decoder, numbers, scale, zero, tensor)
 
@@ -160,7 +166,7 @@ class _InLayout(PackedWeight):
         self._name, self._row_bytes = name.lower(), data.shape[1]
         self._is_padded = columns != decoded_width(name, data.shape[1], None)
         super().__init__((len(data), columns), layout.code_bits)
-        self._decoder = ByLayout(layout)
+        self._decoder = ByLayout.of(layout)
         self._length, self._blocks = blocks_of_row(layout, columns)
         self._record = _record_dtype(layout, self._length)
         self._header = {
@@ -171,8 +177,8 @@ class _InLayout(PackedWeight):
             records = np.ascontiguousarray(data[start : start + rows]).view(self._record)
             for name, field in self._header.items():
                 field.write(start, records[name].reshape(rows, field.count))
-            codes = sum(field.unpacked(records[name]) for name, field in layout.codes)
-            self._planes.write(start, codes[:, :columns] ^ self._decoder.flipped)  # type: ignore[index]
+            codes = reduce(or_, (field.unpacked(records[name]) for name, field in layout.codes))
+            self._planes.write(start, codes[:, :columns] ^ self._decoder.flipped)
         fields = tuple(field.data for field in self._header.values())
         self._hold(self._decoder, Headers(self._blocks, fields), *fields)
 
