@@ -106,8 +106,8 @@ def _convolve(
                 copy_line(image, source, taken, lines, write)
         count, pixel = min(strip, columns - column), (batch * rows + row) * columns + column
         for channel in range(0, channels, tile_columns):
-            _sum_tiles(tile, lines, (channel, turn, count), moves, (taps_y, taps_x), panels, sums)
             size = (count, min(tile_columns, channels - channel))
+            _sum_tiles(tile, lines, (channel, turn, size), moves, (taps_y, taps_x), panels, sums)
             _sums.finish(tile, sums, size, stage, channel, out, pixel, channels)
 
 
@@ -117,17 +117,16 @@ def _sum_tiles(
 ) -> None:
     """Multiplies one output row of a strip by one panel."""
     never_inline()
-    channel, turn, count = place
+    channel, turn, (count, width) = place
     column_move, tap_move, pitch = moves
     tile_rows, tile_columns = _sums.sizes(tile)
-    first_step = channel // tile_columns * taps[0] * taps[1]
     for column in range(0, count, tile_rows):
-        totals, step, line = _sums.zeros(tile, panels), first_step, turn
+        totals, lane, line = _sums.zeros(tile, panels), channel * taps[0] * taps[1], turn
         for _ in range(taps[0]):
             read = line * pitch + column * column_move + channel
             for _ in range(taps[1]):
-                totals = _sums.advance(tile, totals, lines, read, column_move, panels, step)
+                totals = _sums.advance(tile, totals, lines, read, column_move, panels, lane)
                 read += tap_move
-                step += 1
+                lane += width
             line = line + 1 if line + 1 < taps[0] else 0
         _sums.spill(totals, sums, column * tile_columns)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,36 +51,49 @@ class Panels:
             )
             self.tile = narrow if wasteful else wide
             self.patch_dtype = path.operands[0]
-        width, depth, stored = self.tile.columns, self.tile.depth, matrices.dtype
-        self.per_group, self.steps = self.tile.counts(columns, length)
-        padded = np.zeros((groups, self.per_group * width, self.steps * depth), stored)
-        padded[:, :columns, :length] = matrices
-        # The weights that share a lane move together.
-        lanes = padded.view(f"i{depth * stored.itemsize}")
-        lanes = lanes.reshape(groups * self.per_group, width, self.steps)
-        self.data = aligned_empty((padded.size,), stored, smallest=0)
-        np.copyto(self._lanes(), lanes.transpose(0, 2, 1))
+        self.steps, depth = self.tile.counts(columns, length)[1], self.tile.depth
+        padded = np.zeros((groups, columns, self.steps * depth), matrices.dtype)
+        padded[..., :length] = matrices
+        # A tile's loads may reach past the last panel.
+        self.data = aligned_empty((padded.size + self.tile.columns * depth,), padded.dtype, 0)
+        self.data[padded.size :] = 0
+        for part, panels in self._panels_in(self.data):
+            panels[...] = padded.view(panels.dtype)[:, part].reshape(panels.shape)
 
     @property
     def takes_signed_bytes(self) -> bool:
         """Whether the activations are multiplied as int8. Otherwise they are unsigned."""
         return not self.depthwise and self.patch_dtype == INT8
 
-    def _lanes(self) -> np.ndarray:
-        lanes = self.data.view(f"i{self.tile.depth * self.data.itemsize}")
-        return lanes.reshape(self.shape[0] * self.per_group, self.steps, self.tile.columns)
+    def _panels_in(self, data: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """The columns of each group's full panels, then of any last one, which has only those left.
+
+        Each comes with a view of shape `(groups, panels, columns, steps)`. An item of that is the
+        weights that share a lane.
+        """
+        (groups, columns, _), steps, width = self.shape, self.steps, self.tile.columns
+        lanes = data.view(f"i{self.tile.depth * data.itemsize}")[: groups * columns * steps]
+        lanes, (full, left) = lanes.reshape(groups, columns * steps), divmod(columns, width)
+        for first, panels, own in (0, full, width), (full * width, 1, left):
+            part = lanes[:, first * steps : (first + panels * own) * steps]
+            view = part.reshape(groups, panels, steps, own).swapaxes(2, 3)
+            yield slice(first, first + panels * own), view
 
     def unpacked(self) -> np.ndarray:
         """The matrices that these were made from."""
         groups, columns, length = self.shape
-        padded = self._lanes().transpose(0, 2, 1).copy().view(self.data.dtype)
-        padded = padded.reshape(groups, self.per_group * self.tile.columns, padded.shape[-1])
-        return padded[:, :columns, :length]
+        padded = np.empty((groups, columns, self.steps * self.tile.depth), self.data.dtype)
+        for part, panels in self._panels_in(self.data):
+            lanes = padded.view(panels.dtype)[:, part]
+            lanes[...] = panels.reshape(lanes.shape)
+        return padded[..., :length]
 
     def _centered(self, zero: np.ndarray) -> np.ndarray:
         """A depthwise layer has so few weights that this is the quickest way with zero points."""
-        zero = zero[: self.per_group * self.tile.columns].reshape(-1, 1, self.tile.columns)
-        return np.subtract(self._lanes(), zero.astype(INT16))
+        weights = self.data.astype(INT16)
+        for part, panels in self._panels_in(weights):
+            panels -= zero[part].reshape(*panels.shape[:3], 1)
+        return weights
 
     def multiply(
         self,
@@ -167,8 +181,8 @@ def _multiply(
                 if weight_zero is not None:
                     sum_rows(patches, pitch, length, count, row_sums)
             reads = (step_move, pitch, count)
-            _sum_tiles(tile, patches, reads, panels, panel * steps, steps, sums)
             channel, width = group * columns + column, min(tile_columns, columns - column)
+            _sum_tiles(tile, patches, reads, panels, (channel * steps, width, steps), sums)
             if weight_zero is not None:
                 for row in range(count):
                     _subtract(tile, sums, row, weight_zero, channel, row_sums[row])
@@ -176,18 +190,17 @@ def _multiply(
 
 
 @subroutine
-def _sum_tiles(
-    tile: Any, patches: Any, reads: Any, panels: Any, first_step: int, steps: int, sums: Any
-) -> None:
+def _sum_tiles(tile: Any, patches: Any, reads: Any, panels: Any, panel: Any, sums: Any) -> None:
     """Multiplies a block of rows by one panel."""
     never_inline()
-    step_move, pitch, count = reads
+    (step_move, pitch, count), (first_lane, width, steps) = reads, panel
     tile_rows, tile_columns = _sums.sizes(tile)
     for row in range(0, count, tile_rows):
-        totals, read = _sums.zeros(tile, panels), row * pitch
-        for step in range(first_step, first_step + steps):
-            totals = _sums.advance(tile, totals, patches, read, pitch, panels, step)
+        totals, read, lane = _sums.zeros(tile, panels), row * pitch, first_lane
+        for _ in range(steps):
+            totals = _sums.advance(tile, totals, patches, read, pitch, panels, lane)
             read += step_move
+            lane += width
         _sums.spill(totals, sums, row * tile_columns)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from typing import Any, overload
@@ -21,7 +22,7 @@ from nbquant.nn._window import POINT, Padding, Pair, Sliding, checked_filters
 
 class _Layer:
     _product: Product
-    #: Those of the weight.
+    #: Those of the weight. A copy of qparams is in NumPy.
     _qparams: QParams
 
     @overload
@@ -118,7 +119,7 @@ class QLinear(_Layer):
         shape = matrix.codes.shape
         if len(shape) != 2:
             raise ValueError(f"weight must have shape (out_features, in_features), not {shape}")
-        self._shape, self._qparams = shape, weight[1]
+        self._shape, self._qparams = shape, copy.copy(weight[1])
         self._product = Product(matrix._replace(codes=matrix.codes[None]), bias, requantization)
 
     def _apply(self, x: Activation, goal: Goal) -> np.ndarray:
@@ -164,7 +165,7 @@ class QConv2d(_Layer):
         filters = _operands.weight("weight", weight)
         self._groups = groups = checked_filters("weight", filters.codes.shape, groups)
         self._outputs, depth, height, width = filters.codes.shape
-        self._inputs, self._qparams = depth * groups, weight[1]
+        self._inputs, self._qparams = depth * groups, copy.copy(weight[1])
         self._sliding = Sliding.checked((height, width), stride, padding, dilation)
         self._layout = _images.checked_layout(layout)
         matrices = filters.codes.transpose(0, 2, 3, 1).reshape(groups, -1, height * width * depth)

@@ -78,10 +78,10 @@ def zeros(tile: Tile, panels: Buffer) -> tuple[Lanes, ...]:
 
 @traced
 def advance(
-    tile: Tile, sums: Any, patches: Buffer, read: Lanes, pitch: Lanes, panels: Buffer, step: Lanes
+    tile: Tile, sums: Any, patches: Buffer, read: Lanes, pitch: Lanes, panels: Buffer, lane: Lanes
 ) -> tuple[Lanes, ...]:
     reads = [read + row * pitch for row in range(tile.rows)]
-    return tile.advance(sums, patches, reads, panels, step)
+    return tile.advance(sums, patches, reads, panels, lane)
 
 
 @traced

@@ -37,13 +37,14 @@ class Tile(Static):
         return -(-columns // self.columns), -(-length // self.depth)
 
     def advance(
-        self, sums: Any, patches: Buffer, reads: list[Lanes], panels: Buffer, step: Lanes
+        self, sums: Any, patches: Buffer, reads: list[Lanes], panels: Buffer, lane: Lanes
     ) -> tuple[Lanes, ...]:
-        """Adds the products of one step. `reads` is where each row's activations are."""
+        """Adds the products of one step. `reads` is where each row's activations are.
+
+        The step's weights begin at `lane`. Past a narrow panel's columns, the sums mean nothing.
+        """
         length = self.path.width * self.depth
-        weights = [
-            panels.load((step * self.vectors + v) * length, length) for v in range(self.vectors)
-        ]
+        weights = [panels.load(lane * self.depth + v * length, length) for v in range(self.vectors)]
         return tuple(
             self._add(sums[row * self.vectors + vector], patches, read, vector, w)
             for row, read in enumerate(reads)

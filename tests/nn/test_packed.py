@@ -36,6 +36,7 @@ SCHEMES = {
     "int8 per channel": nq.Scheme("int8", "symmetric", axis=0),
     "uint8 per column": nq.Scheme("uint8", axis=1),
     "int8 tiles": nq.Scheme("int8", block=(24, 32)),
+    "int4, groups of rows": nq.Scheme("int4", "symmetric", block=(32, 1)),
     "fp8 tiles": nq.Scheme("float8_e4m3fn", block=(64, 128)),
     "e5m2": nq.Scheme("float8_e5m2", axis=0),
     "fp6": nq.Scheme("float6_e2m3fn", block=32, scale_format="float8_e8m0fnu"),
@@ -43,6 +44,7 @@ SCHEMES = {
     "nvfp4": nq.NVFP4,
     "nf4": nq.NF4,
     "own codebook": nq.Scheme(nq.Codebook([-1, -0.3, 0, 0.2, 1]), block=32),
+    "own wide float": nq.Scheme(nq.Float(7, 0, specials="none", bias=0), axis=0),
     "own float": nq.Scheme(nq.Float(2, 2, specials="none", bias=4), block=32),
 }
 KINDS = SCHEMES | {name: name for name in nq.LAYOUTS}
@@ -159,6 +161,30 @@ def test_int8_inputs_of_any_size():
     check_product(nn.PackedLinear(weight, activations="int8")(x), x, weight, activations="int8")
 
 
+@ACTIVATIONS
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_a_small_fractional_zero_point_is_kept(format, activations):
+    weight = nq.Quantized(np.zeros((1, 1), "i1"), nq.QParams(format, 0.5, 1e-6))
+    y = nn.PackedLinear(weight, activations=activations)(np.float32([127]))
+    assert y[0] == pytest.approx(-63.5e-6, rel=1e-6)
+
+
+@ACTIVATIONS
+@pytest.mark.parametrize("block", [None, 2])
+def test_huge_weights_times_small_inputs(block, activations):
+    scale = 1e37 if block is None else np.float32([[1e37, 1e37]])
+    weight = nq.Quantized(np.int8([[1, 0, 1]]), nq.QParams("int8", scale, block=block))
+    y = nn.PackedLinear(weight, activations=activations)(np.full(3, 1e-3, "f4"))
+    assert y[0] == pytest.approx(2e34, rel=1e-6)
+
+
+def test_a_weight_that_is_nan_spoils_only_its_output():
+    codes = np.ones((130, 5), ml_dtypes.float8_e4m3fn)
+    codes[64] = np.nan
+    y = nn.PackedLinear((codes, nq.QParams("float8_e4m3fn", 1.0)))(np.ones(5, "f4"))
+    assert_array_equal(y, np.where(np.arange(130) == 64, np.nan, 5))
+
+
 def test_the_ends_of_e8m0():
     scales = np.uint8([[0], [254], [255]])
     qp = nq.QParams.from_stored("float4_e2m1fn", scales, block=32)
@@ -204,9 +230,9 @@ def test_it_gives_its_weight_back(name):
         assert_array_equal(values_of(back), values_of(weight), strict=True)
 
 
-@pytest.mark.parametrize("name", KINDS.keys() - {"int8 tiles"})
+@pytest.mark.parametrize("name", KINDS)
 def test_it_holds_little_more_than_the_packed_bytes(name):
-    weight = weight_in(KINDS[name], 129, 1024)
+    weight = weight_of(name, 129)
     given = weight.pack().nbytes if name in SCHEMES else weight[0].nbytes
     assert nn.PackedLinear(weight).nbytes <= 1.05 * given
 
@@ -248,6 +274,10 @@ def test_it_is_saved_pickled_and_copied(name, tmp_path):
         assert_array_equal(other(x), layer(x))
 
 
+def test_activations_may_be_named_by_their_format():
+    assert nn.PackedLinear(W, activations=nq.int8).activations == "int8"
+
+
 def test_threads_can_share_a_layer():
     layer, inputs = nn.PackedLinear(weight_in(INT4, 200, 300), normal(200)), normal(12, 60, 300)
     with ThreadPoolExecutor(4) as pool:
@@ -272,7 +302,8 @@ Q4 = nq.encode(normal(4, 64), "q4_0")
         ((W.codes * 2, W.qparams), ValueError, "codes of int4"),
         ((W.codes[0], nq.QParams("int4", 1.0)), ValueError, r"\(out_features, in_features\)"),
         ((W.codes, nq.QParams("int16", 1.0)), TypeError, "at most 8 bits"),
-        (weight_in(nq.Scheme("int4", axis=0, block=32), 96, 64), ValueError, "transposed"),
+        (("q4_0", Q4), TypeError, r"not \(str, ndarray\)"),
+        (nq.Packed(Q4, (4, 144), nq.QParams(nq.Codebook([0, 1, 2]), 1)), ValueError, "0 to 2"),
     ],
 )
 def test_weights_that_are_refused(weight, error, message):

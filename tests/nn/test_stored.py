@@ -16,9 +16,10 @@ from tests.data.make_pickles import CODES, OUT, X, layers
 from tests.nn.oracle import random_quantized
 
 SHAPES = {
-    "linear": ((128, 1024), None),
-    "dense": ((128, 64, 3, 3), 2),
-    "depthwise": ((128, 1, 31, 31), 128),
+    "linear": ((130, 1024), None),
+    "one output": ((1, 4096), None),
+    "narrow groups": ((16, 64, 3, 3), 8),
+    "depthwise": ((70, 1, 31, 31), 70),
 }
 
 
@@ -28,9 +29,9 @@ SHAPES = {
 def test_a_layer_holds_its_weight_as_bytes(name, dtype, path, rng, monkeypatch):
     monkeypatch.setattr(_tiles, "fastest_path", lambda: path)
     shape, groups = SHAPES[name]
-    w, bias = random_quantized(rng, shape, dtype, axis=0), rng.standard_normal(128, np.float32)
+    w, bias = random_quantized(rng, shape, dtype, axis=0), rng.random(shape[0], np.float32)
     layer = nn.QConv2d(w, bias, groups=groups) if groups else nn.QLinear(w, bias)
-    assert w.codes.size < layer.nbytes < 1.1 * w.codes.size
+    assert w.codes.size < layer.nbytes < w.codes.size + 48 * shape[0] + 600
     for _ in range(2):
         codes, qparams = layer.weight
         assert_array_equal(codes, w.codes, strict=True)

@@ -10,7 +10,18 @@ import numpy as np
 from nbquant._arithmetic.outlines import Outline
 from nbquant._arithmetic.scales import read_scale
 from nbquant._base.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32
-from nbquant._lanes import Buffer, Lanes, Static, Table, constant, iota, minimum, scratch, static
+from nbquant._lanes import (
+    Buffer,
+    Lanes,
+    Static,
+    Table,
+    concatenate,
+    constant,
+    iota,
+    minimum,
+    scratch,
+    static,
+)
 from nbquant._lanes.values import multiply_add
 from nbquant._layouts.layout import Header, Layout
 from nbquant._layouts.levels import Graded, Integers, Signed
@@ -26,7 +37,7 @@ _TABLE = 16
 
 
 class Line(NamedTuple):
-    """A value is `(level - zero) * scale + minimum`."""
+    """A value is `(level - zero) * scale + minimum`. Only `zero` may be an integer."""
 
     scale: Any
     zero: Any = None
@@ -39,8 +50,8 @@ class Coding(NamedTuple):
     part: int
     #: The level of code 0 if the levels are consecutive integers, else None.
     lowest: int | None
-    #: Whether there is a line, without a minimum.
-    is_proportional: bool = True
+    #: Whether a sum of levels can be scaled afterwards: they are small, and there is no minimum.
+    is_proportional: bool
 
 
 class Decoder(Static):
@@ -65,12 +76,13 @@ class Decoder(Static):
         elif lowest is None:
             level = partial(self.level, numbers)
         else:
-            level = partial(Lanes.to, dtype=FLOAT32)
-            if lowest:
-                zero = -lowest if zero is None else zero - lowest
+            shift: Any = lowest
+            if zero is not None and zero.dtype.kind != "f":
+                shift, zero = lowest - zero.to(INT32), None
+            level = partial(_shifted, shift)
 
         def value(code: Lanes) -> Lanes:
-            centered = level(code) if zero is None else level(code) - zero
+            centered = level(code) if zero is None else level(code) - zero.to(FLOAT32)
             if not scaled:
                 return centered
             return centered * scale if least is None else multiply_add(centered, scale, least)
@@ -82,6 +94,10 @@ class Decoder(Static):
         codes, levels = iota(_TABLE) & (1 << bits) - 1, scratch(FLOAT32, _TABLE)
         levels.store(0, self.level(numbers, codes) if lowest is None else codes + lowest)
         return Table(levels, 1 << bits).__getitem__
+
+
+def _shifted(shift: Lanes | int, code: Lanes) -> Lanes:
+    return (code + shift).to(FLOAT32)
 
 
 class Scales(NamedTuple):
@@ -103,23 +119,30 @@ class ByQParams(Decoder):
     outline: Outline
     coding: Coding
     scale_format: np.dtype
-    #: If so, a panel's rows share their scales, which are a plain matrix and no field.
-    is_shared: bool
+    #: None if each row has scales of its own, in a field. Otherwise they are a plain matrix, and
+    #: runs of this many lanes share theirs.
+    band: int | None
 
     def line(self, numbers: Scales, place: Place, column: Lanes) -> Line:
         group = (column.to(UINT32) // numbers.columns.to(UINT32)).to(INT64)
         group = minimum(group, numbers.per_row - 1)
 
         def load(data: Buffer) -> Lanes:
-            if self.is_shared:
-                at = place.row // numbers.rows * numbers.per_row + group
-                return data.load(at).broadcast(place.width)
-            return place.load(data, numbers.per_row, group)
+            if self.band is None:
+                return place.load(data, numbers.per_row, group)
+            return shared(data, place.lane, place.width)
+
+        def shared(data: Buffer, lane: Lanes, width: int) -> Lanes:
+            if width > (self.band or 1):
+                half = width // 2
+                return concatenate(shared(data, lane, half), shared(data, lane + half, half))
+            row = place.row + minimum(lane, place.rows - 1)
+            return data.load(row // numbers.rows * numbers.per_row + group).broadcast(width)
 
         scale = read_scale(self.scale_format, load(numbers.block))
         if numbers.tensor is not None:
             scale = numbers.tensor.load(0) * scale
-        return Line(scale, None if numbers.zero is None else load(numbers.zero).to(FLOAT32))
+        return Line(scale, None if numbers.zero is None else load(numbers.zero))
 
     def level(self, numbers: Scales, code: Lanes) -> Lanes:
         return self.outline.codes(numbers.operands, True).decode(code, FLOAT32)
@@ -205,14 +228,16 @@ class Matrix(NamedTuple):
     decoder: Any
     rows: Any
     columns: Any
-    #: The columns with their padding.
+    #: The columns, rounded up to whole steps. Inputs are zero there.
     padded: Any
+    #: `Planes.held` and `Planes.arrays`.
+    held: Any
     planes: Any
     numbers: Any
 
     def quads(self, place: Place, column: Lanes, columns: int) -> Iterator[Lanes]:
         bits = self.decoder.coding.bits
-        return load_quads(self.planes, bits, self.padded, place, column, columns // 4)
+        return load_quads(self.planes, bits, self.held, place, column, columns // 4)
 
     def values(self, place: Place, column: Lanes, columns: int, scaled: bool) -> Iterator[Lanes]:
         """Those of `dequantize` or `decode`, for one column after another."""

@@ -183,9 +183,10 @@ class _KeptChunk:
                 self._operands.store((at // self._depth + i) * width, operand)
         for at in loop(0, chunk.columns, self._span):
             line, size = chunk.line(at), multiplier.chunk // self._span * width
+            # The body is traced once, and only then shows which parts a line has.
             self._lines = [None if numbers is None else scratch(FLOAT32, size) for numbers in line]
             for kept, numbers in zip(self._lines, line, strict=True):
-                if kept:
+                if kept is not None:
                     kept.store(at // self._span * width, numbers)
 
     def operands(self, at: Lanes) -> Iterator[Lanes]:
@@ -194,7 +195,7 @@ class _KeptChunk:
 
     def line(self, at: Lanes) -> Line:
         first = at // self._span * self._width
-        return Line(*(kept and kept.load(first, self._width) for kept in self._lines))
+        return Line(*(None if n is None else n.load(first, self._width) for n in self._lines))
 
 
 def _add_chunk(

@@ -9,13 +9,14 @@ import numpy as np
 from nbquant._base import checks
 from nbquant._base.dtypes import BFLOAT16, COMPUTE_DTYPE, FLOAT16, FLOAT32
 from nbquant._base.eager import eager
+from nbquant._base.formats import Int
 from nbquant._base.typing import ArrayLike, ArrayT, LayoutLike, Operand
 from nbquant._ops.quantized import Packed, Quantized
 from nbquant.nn import _operands
 from nbquant.nn._packed.kernel import Product
 from nbquant.nn._packed.weights import packed_weight
 
-_INPUT_DTYPES = dict.fromkeys((FLOAT32, FLOAT16, BFLOAT16))
+_INPUT_DTYPES: tuple[np.dtype, ...] = (FLOAT32, FLOAT16, BFLOAT16)
 
 
 class PackedLinear:
@@ -47,11 +48,13 @@ class PackedLinear:
         weight: Quantized | Packed | tuple[Operand, LayoutLike] | tuple[Operand, LayoutLike, int],
         bias: Operand | None = None,
         *,
-        activations: Literal["int8"] | None = None,
+        activations: Literal["int8"] | Int | None = None,
     ) -> None:
         if activations is not None:
-            checks.choice("activations", activations, ("int8",))
-        self._weight, self._activations = packed_weight(weight), activations
+            name = str(activations) if isinstance(activations, Int) else activations
+            checks.choice("activations", name, ("int8",))
+        self._activations: Literal["int8"] | None = None if activations is None else "int8"
+        self._weight = packed_weight(weight)
         self._bias = None if bias is None else _checked_bias(bias, self._weight.shape[0])
         self._product = Product(self._weight.matrix, self._bias, activations is not None)
 

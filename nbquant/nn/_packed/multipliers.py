@@ -229,7 +229,7 @@ class Bytes(Multiplier):
     def total(self, total: Lanes, sums: Lanes, line: Line, record: Buffer, span: Lanes) -> Lanes:
         factors, centered = self._factors(record, span), sums.to(FLOAT32)
         if line.zero is not None:
-            centered = multiply_add(-line.zero, factors.load(_SUM), centered)
+            centered = multiply_add(-line.zero.to(FLOAT32), factors.load(_SUM), centered)
         if line.minimum is not None:
             total = multiply_add(line.minimum, factors.load(_SCALED_SUM), total)
-        return multiply_add(centered * line.scale, factors.load(_SCALE), total)
+        return multiply_add(centered, line.scale * factors.load(_SCALE), total)

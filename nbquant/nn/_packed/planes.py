@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbquant._base.dtypes import UINT8, UINT32
-from nbquant._lanes import Buffer, Lanes
+from nbquant._lanes import Buffer, Lanes, minimum
+from nbquant._layouts.bits import Number
 from nbquant.nn._packed.fields import Field, Place
 from nbquant.nn._sums import round_up
 
-#: Rows are padded to a multiple of this many columns, which fill whole words of any plane.
+#: Kernels take this many columns at a time, which fill whole words of any plane.
 STEP = 32
 EACH_BYTE = 0x01010101
 
@@ -34,6 +35,9 @@ class _Plane(NamedTuple):
     @property
     def mask(self) -> int:
         return ((1 << self.bits) - 1) * EACH_BYTE
+
+    def per_row(self, columns: Number) -> Number:
+        return (columns * self.bits + 31) >> 5
 
     def words(self, quads: np.ndarray) -> np.ndarray:
         own = quads >> self.shift & self.mask
@@ -53,37 +57,42 @@ def _planes(bits: int) -> list[_Plane]:
 class Planes:
     """The codes of a matrix, which are written and read as uint8, some panels at a time."""
 
-    def __init__(self, rows: int, columns: int, bits: int) -> None:
+    def __init__(self, rows: int, columns: int, bits: int, is_integer: bool) -> None:
         self._columns, self._padded = columns, round_up(columns, STEP)
-        self._fields = {p: Field(rows, self._padded * p.bits // 32, UINT32) for p in _planes(bits)}
+        #: The columns that a row holds. Past them, planes may join into a code that means NaN.
+        self.held = columns if is_integer or len(_planes(bits)) == 1 else self._padded
+        self._fields = {p: Field(rows, p.per_row(self.held), UINT32) for p in _planes(bits)}
         self.arrays = tuple(field.data for field in self._fields.values())
 
     def write(self, start: int, codes: np.ndarray) -> None:
-        padded = np.zeros((len(codes), self._padded), UINT8)
-        padded[:, : self._columns] = codes
+        padded = np.empty((len(codes), self._padded), UINT8)
+        padded[:, : self._columns], padded[:, self._columns :] = codes, codes[:, -1:]
         for plane, field in self._fields.items():
-            field.write(start, plane.words(padded.view(UINT32)))
+            field.write(start, plane.words(padded.view(UINT32))[:, : field.count])
 
     def read(self, start: int, rows: int) -> np.ndarray:
         quads = np.zeros((rows, self._padded // 4), UINT32)
         for plane, field in self._fields.items():
             words = field.read(start, rows)
             for place in range(plane.quads):
-                quads[:, place :: plane.quads] |= plane.quad(words, place)
+                quads[:, place :: plane.quads][:, : field.count] |= plane.quad(words, place)
         return quads.view(UINT8)[:, : self._columns]
 
 
 def load_quads(
-    arrays: Sequence[Buffer], bits: int, padded: Lanes, place: Place, column: Lanes, count: int
+    arrays: Sequence[Buffer], bits: int, held: Lanes, place: Place, column: Lanes, count: int
 ) -> Iterator[Lanes]:
-    """`count` quads, from a multiple of `count` on, out of `Planes.arrays`."""
+    """`count` quads, from a multiple of `count` on, out of `Planes.arrays`.
+
+    Past its end, a row repeats words of its own, so that another row's NaN cannot reach it.
+    """
 
     def of_plane(plane: _Plane, data: Buffer) -> Iterator[Lanes]:
-        first, per_row = column >> 2, padded * plane.bits >> 5
+        first, per_row = column >> 2, plane.per_row(held)
         word = first >> plane.quads.bit_length() - 1
         skipped = (first & plane.quads - 1).to(UINT32) if plane.quads > count else 0
         for start in range(0, count, plane.quads):
-            words = place.load(data, per_row, word + start // plane.quads)
+            words = place.load(data, per_row, minimum(word + start // plane.quads, per_row - 1))
             yield from (plane.quad(words, skipped + i) for i in range(min(plane.quads, count)))
 
     planes = zip(*map(of_plane, _planes(bits), arrays), strict=True)

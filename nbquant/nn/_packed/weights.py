@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbquant._base.dtypes import FLOAT32, INT8, UINT8
-from nbquant._base.formats import Int
+from nbquant._base.formats import Codebook, Int
 from nbquant._layouts.bits import packed_bytes
 from nbquant._layouts.layout import Layout
 from nbquant._layouts.record import Codes
@@ -33,8 +33,8 @@ from nbquant.nn._sums import round_up
 
 #: About how many codes are unpacked at a time.
 _SLAB = 1 << 18
-#: A narrower tile's scales, once repeated for each row, would be a large part of the weight.
-_NARROWEST_TILE = 16
+#: A sum of larger levels could overflow before it is scaled.
+_LARGEST_SUMMED_LEVEL = 2**16
 #: Kernels number the columns with 32 bits.
 _MOST_COLUMNS = 2**31
 
@@ -42,11 +42,11 @@ _MOST_COLUMNS = 2**31
 class PackedWeight:
     """A subclass sets `matrix` by `_hold`. Nothing passed in is kept."""
 
-    def __init__(self, shape: tuple[int, ...], bits: int) -> None:
+    def __init__(self, shape: tuple[int, ...], bits: int, is_integer: bool) -> None:
         if len(shape) != 2 or shape[1] > _MOST_COLUMNS:
             raise ValueError(f"weight must have shape (out_features, in_features), not {shape}")
         self.shape = self._rows, self._columns = shape[0], shape[1]
-        self._planes = Planes(*self.shape, bits)
+        self._planes = Planes(*self.shape, bits, is_integer)
 
     def restored(self) -> Any:
         """A copy of the weight, in a form that `packed_weight` takes."""
@@ -55,7 +55,7 @@ class PackedWeight:
     def _hold(self, decoder: Decoder, numbers: Any, *arrays: np.ndarray | None) -> None:
         """`arrays` are those in `numbers`."""
         padded, planes = round_up(self._columns, STEP), self._planes.arrays
-        self.matrix = Matrix(decoder, *self.shape, padded, planes, numbers)
+        self.matrix = Matrix(decoder, *self.shape, padded, self._planes.held, planes, numbers)
         self.nbytes = sum(array.nbytes for array in (*planes, *arrays) if array is not None)
 
     def _slabs(self) -> Iterator[tuple[int, int]]:
@@ -67,16 +67,19 @@ class PackedWeight:
 def packed_weight(weight: Any) -> PackedWeight:
     match weight:
         case Packed():
-            return _WithQParams(host_array("weight.data", weight.data)[1], weight)
+            _check_bits(weight.qparams)
+            # This checks the shape again, since an array can be resized in place.
+            data = host_array("weight.data", weight.data)[1]
+            return _WithQParams(Packed(data, weight.shape, weight.qparams))
         case tuple((codes, QParams() as qparams)):
             _check_bits(qparams)
-            packed = Quantized(host_array("weight.codes", codes)[1], qparams).pack()
-            return _WithQParams(packed.data, packed)
+            return _WithQParams(Quantized(host_array("weight.codes", codes)[1], qparams).pack())
         case tuple((data, str(layout), *count)) if len(count) < 2:
             return _InLayout(host_array("the weight's bytes", data, (UINT8,))[1], layout, *count)
-    raise TypeError(
-        f"weight must be a Quantized, a Packed or (bytes, layout), not {type(weight).__name__}"
-    )
+    found = type(weight).__name__
+    if type(weight) is tuple:
+        found = f"({', '.join(type(item).__name__ for item in weight[:4])})"
+    raise TypeError(f"weight must be a Quantized, a Packed or (bytes, layout), not {found}")
 
 
 def _check_bits(qparams: QParams) -> None:
@@ -85,57 +88,56 @@ def _check_bits(qparams: QParams) -> None:
 
 
 class _WithQParams(PackedWeight):
-    def __init__(self, data: np.ndarray, weight: Packed) -> None:
-        _check_bits(weight.qparams)
-        # An array can be resized in place.
-        Packed(data, weight.shape, weight.qparams)
+    def __init__(self, weight: Packed[np.ndarray]) -> None:
         scaling = scaling_of(weight.qparams)
-        (self._format, scale, zero), self._options = scaling.arguments()
-        format, self._scale_shape = self._format, scale.shape
-        super().__init__(weight.shape, format.bits)
+        (format, scale, zero), self._options = scaling.arguments()
+        super().__init__(weight.shape, format.bits, isinstance(format, Int))
+        self._format, self._scale_shape = format, scale.shape
+        self._zero_dtype = np.asarray(zero).dtype
         # Inverting the sign bit puts the lowest integer at 0.
         self._flipped = 1 << format.bits - 1 if isinstance(format, Int) and format.signed else 0
+        self._write_codes(weight.data)
+
+        lengths = zip(scaling.granularity.lengths(self.shape), self.shape, strict=True)
+        height, width = (max(min(length or whole, whole), 1) for length, whole in lengths)
+        per_row = -(-self._columns // width)
+        band = PANEL if height >= self._rows else math.gcd(height, PANEL) if height > 1 else None
+        self._scale = self._arranged(scale, band)
+        self._zero = self._arranged(_narrowed(zero), band) if np.any(zero) else None
+        arrays = [n.data if isinstance(n, Field) else n for n in (self._scale, self._zero)]
+        arrays.append(self._options["tensor_scale"])
+
+        coding = Coding(
+            format.bits,
+            math.gcd(width, LONGEST_SPAN) if per_row > 1 else LONGEST_SPAN,
+            -self._flipped if isinstance(format, Int) else None,
+            max(-format.min, format.max) < _LARGEST_SUMMED_LEVEL,
+        )
+        decoder = ByQParams(scaling.rule.method.outline, coding, scaling.scale_format, band)
+        numbers = Scales._make(
+            (*arrays, per_row, width, height, scaling.rule.host_operands(FLOAT32))
+        )
+        self._hold(decoder, numbers, *arrays)
+
+    def _write_codes(self, data: np.ndarray) -> None:
+        format = self._format
         for start, rows in self._slabs():
             codes = unpack(data[start : start + rows], format.bits, self._columns)
+            if isinstance(format, Codebook) and codes.max(initial=0) >= len(format.values):
+                raise ValueError(
+                    f"weight must have codes from 0 to {len(format.values) - 1} for its codebook, "
+                    f"not {codes.max()}"
+                )
             self._planes.write(start, codes ^ self._flipped)
 
-        lengths = scaling.granularity.lengths(self.shape)
-        self._tile = height, width = tuple(
-            max(min(length or whole, whole), 1)
-            for length, whole in zip(lengths, self.shape, strict=True)
-        )
-        self._is_shared = height >= self._rows or height % PANEL == 0
-        if not self._is_shared and height > 1 and width < min(_NARROWEST_TILE, self._columns):
-            raise ValueError(
-                f"weight must have its groups along in_features, not tiles of {height} x {width} "
-                f"in a shape of {self.shape}: is it transposed?"
-            )
-        self._zero_dtype = np.asarray(zero).dtype
-        self._scale = self._arranged(scale)
-        self._zero = self._arranged(_narrowed(zero)) if np.any(zero) else None
-        if (tensor := self._options["tensor_scale"]) is not None:
-            tensor = self._options["tensor_scale"] = tensor.copy()
-        scale, zero = (n.data if isinstance(n, Field) else n for n in (self._scale, self._zero))
-        operands = scaling.rule.host_operands(FLOAT32)
-        count = -(-self._columns // width)
-        part = math.gcd(width, LONGEST_SPAN) if count > 1 else LONGEST_SPAN
-        coding = Coding(format.bits, part, -self._flipped if isinstance(format, Int) else None)
-        outline = scaling.rule.method.outline
-        decoder = ByQParams(outline, coding, scaling.scale_format, self._is_shared)
-        numbers = Scales(scale, zero, tensor, count, width, height, operands)
-        self._hold(decoder, numbers, scale, zero, tensor)
-
-    def _arranged(self, numbers: np.ndarray) -> Field | np.ndarray:
-        if self._is_shared or not numbers.size:
+    def _arranged(self, numbers: np.ndarray, band: int | None) -> Field | np.ndarray:
+        if band:
             return np.array(numbers, order="C")
-        height = self._tile[0]
-        tiles = numbers.reshape(-(-self._rows // height), -1)
-        return Field.of(tiles if height == 1 else tiles.repeat(height, 0)[: self._rows])
+        return Field.of(numbers.reshape(self._rows, numbers.size // self._rows))
 
     def _as_given(self, numbers: Field | np.ndarray) -> np.ndarray:
-        if isinstance(numbers, Field):
-            numbers = numbers.read(0, self._rows)[:: self._tile[0]]
-        return numbers.reshape(self._scale_shape)
+        held = numbers.read(0, self._rows) if isinstance(numbers, Field) else numbers
+        return held.reshape(self._scale_shape)
 
     def restored(self) -> Packed:
         bits = self._format.bits
@@ -165,8 +167,9 @@ class _InLayout(PackedWeight):
         layout, columns = layout_called(name), decoded_width(name, data.shape[1], count)
         self._name, self._row_bytes = name.lower(), data.shape[1]
         self._is_padded = columns != decoded_width(name, data.shape[1], None)
-        super().__init__((len(data), columns), layout.code_bits)
         self._decoder = ByLayout.of(layout)
+        is_integer = self._decoder.coding.lowest is not None
+        super().__init__((len(data), columns), layout.code_bits, is_integer)
         self._length, self._blocks = blocks_of_row(layout, columns)
         self._record = _record_dtype(layout, self._length)
         self._header = {
