@@ -302,5 +302,5 @@ def test_the_examples_of_the_help_parse(cli, capsys, monkeypatch):
     examples = [words[1:] for words in examples if words[:2] == ["nbquant", "compress"]]
     assert len(examples) > 3
     for command, _, out, *options in examples:
-        missing = "imatrix.gguf" if "--imatrix" in options else "absent"
+        missing = next((name for name in ("imatrix.gguf", "text.txt") if name in options), "absent")
         assert f"named '{missing}'" in cli.fails(command, "absent", out, *options)

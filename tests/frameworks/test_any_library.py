@@ -127,6 +127,9 @@ CALLS = {
     "QLinear": lambda put: nn.QLinear(quantized(put, (4, 32)), put(SCALES))(
         quantized(put, (4, 32))
     ),
+    "PackedLinear": lambda put: nn.PackedLinear(quantized(put, (4, 32)), put(SCALES))(
+        put(np.linspace(-1, 1, 32, dtype=np.float32))
+    ),
     "QConv2d": lambda put: nn.QConv2d(quantized(put), put(SCALES))(quantized(put)),
     "qmatmul": lambda put: nn.qmatmul(quantized(put, (4, 32)), quantized(put, (32, 4))),
     "qadd": lambda put: nn.qadd(quantized(put), quantized(put)),

@@ -2,6 +2,8 @@
 
 from unittest import mock
 
+import numpy as np
+
 import nbquant as nq
 from nbquant import nn
 from nbquant.cpu._target import TARGET
@@ -9,31 +11,44 @@ from nbquant.nn import _tiles
 from tests.nn.packed import check_product, normal, weight_in
 from tests.targets.table import family
 
-SCHEMES = {
-    "int4": nq.Scheme("int4", "symmetric", block=32),
-    "uint3": nq.Scheme("uint3", block=16, scale_format="float16"),
-    "int8": nq.Scheme("int8", axis=0),
-    "fp8": nq.Scheme("float8_e4m3fn", block=(128, 128)),
-    "mxfp4": nq.MXFP4,
-    "nvfp4": nq.NVFP4,
+ROWS, COLUMNS = 83, 768
+#: A format, a block, the scales' dtype, and whether there are zero points.
+KINDS = {
+    "int4": ("int4", (1, 32), "float32", False),
+    "uint3": ("uint3", (1, 16), "float16", True),
+    "int8": ("int8", (1, COLUMNS), "bfloat16", True),
+    "fp8": ("float8_e4m3fn", (16, 128), "float32", False),
+    "MXFP4": ("float4_e2m1fn", (1, 32), "float8_e8m0fnu", False),
+    "NVFP4": ("float4_e2m1fn", (1, 16), "float8_e4m3fn", False),
 }
 
 
+def _random_packed(format, block, scale_dtype, has_zeros):
+    """It is made by NumPy, since no kernel's result can be trusted yet."""
+    rng, shape = np.random.default_rng(0), (-(-ROWS // block[0]), COLUMNS // block[1])
+    scale, zero = rng.uniform(0.1, 4, shape).astype(scale_dtype), rng.integers(0, 8, shape)
+    qp = nq.QParams.from_stored(format, scale, zero * has_zeros, block=block)
+    # 127 and 255 are float8's NaN.
+    data = rng.choice(np.uint8([*range(127), *range(128, 255)]), (ROWS, 96 * qp.format.bits))
+    return nq.Packed(data, (ROWS, COLUMNS), qp)
+
+
 def _product(name, rows, activations=None):
-    weight, x = weight_in(SCHEMES.get(name, name), 83, 768), normal(rows, 768)
+    weight = _random_packed(*KINDS[name]) if name in KINDS else weight_in(name, ROWS, COLUMNS)
+    x = normal(rows, COLUMNS)
     y = nn.PackedLinear(weight, activations=activations)(x)
     yield
-    check_product(y, x, weight, activations=activations)
+    check_product(y, x, weight.unpack() if name in KINDS else weight, activations=activations)
 
 
-@family(name=[*SCHEMES, "q4_k", "iq4_nl", "rowwise4"])
+@family(name=[*KINDS, "q4_k", "iq4_nl", "rowwise4"])
 def packed_decoding(name):
     yield from _product(name, 1)
 
 
 @family(activations=[None, "int8"])
 def packed_floats(activations):
-    yield from _product("nvfp4", 11, activations)
+    yield from _product("NVFP4", 11, activations)
 
 
 @family(path=TARGET.dot_products, case=[("int4", 1), ("int8", 3), ("uint3", 11), ("q6_k", 7)])
