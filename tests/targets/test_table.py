@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from llvmlite.binding import get_host_cpu_features
 
+from nbquant._backend.device import ROUTINES
 from nbquant.cpu import _launch
 from nbquant.cpu._frames import NO_TEMPLATE
 from nbquant.cpu._target import TARGET
@@ -22,6 +23,8 @@ def test_row(name, monkeypatch):
 
     if not CAN_RUN:
         monkeypatch.setattr(_launch, "_runner", lambda parallel: note_the_first_kernel)
+        # An earlier row's routines would report to that row.
+        ROUTINES.clear()
     row = rows()[name]()
     next(row)
     if CAN_RUN:
