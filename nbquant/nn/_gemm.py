@@ -66,18 +66,11 @@ class Panels:
         return not self.depthwise and self.patch_dtype == INT8
 
     def _panels_in(self, data: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        """The columns of each group's full panels, then of any last one, which has only those left.
-
-        Each comes with a view of shape `(groups, panels, columns, steps)`. An item of that is the
-        weights that share a lane.
-        """
-        (groups, columns, _), steps, width = self.shape, self.steps, self.tile.columns
+        """Each group's `panels_of`, whose items are the weights that share a lane."""
+        (groups, columns, _), steps = self.shape, self.steps
         lanes = data.view(f"i{self.tile.depth * data.itemsize}")[: groups * columns * steps]
-        lanes, (full, left) = lanes.reshape(groups, columns * steps), divmod(columns, width)
-        for first, panels, own in (0, full, width), (full * width, 1, left):
-            part = lanes[:, first * steps : (first + panels * own) * steps]
-            view = part.reshape(groups, panels, steps, own).swapaxes(2, 3)
-            yield slice(first, first + panels * own), view
+        by_group = lanes.reshape(groups, columns * steps)
+        return _tiles.panels_of(by_group, columns, steps, self.tile.columns)
 
     def unpacked(self) -> np.ndarray:
         """The matrices that these were made from."""

@@ -1,6 +1,9 @@
 """Register tiles: the innermost loop of the layers."""
 
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from nbquant._base.dtypes import INT32
 from nbquant._lanes import Buffer, Lanes, Static, static
@@ -11,6 +14,22 @@ from nbquant.nn._dots import add_products
 
 def fastest_path() -> DotProduct:
     return TARGET.dot_products[0]
+
+
+def panels_of(
+    items: np.ndarray, outputs: int, count: int, width: int
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """The full panels along the last axis, then one that has only the outputs that are left.
+
+    A panel interleaves the `count` items of each of `width` outputs. Each slice of the outputs
+    comes with a view of shape `(..., panels, outputs, count)`.
+    """
+    full, left = divmod(outputs, width)
+    for first, panels, own in (0, full, width), (full * width, 1, left):
+        stop = first + panels * own
+        part = items[..., first * count : stop * count]
+        view = part.reshape(*items.shape[:-1], panels, count, own)
+        yield slice(first, stop), view.swapaxes(-1, -2)
 
 
 @static

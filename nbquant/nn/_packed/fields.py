@@ -12,6 +12,7 @@ import numpy as np
 from nbquant._lanes import Buffer, Lanes
 from nbquant.cpu._caches import aligned_empty, prefetch
 from nbquant.cpu._target import CACHE_LINE
+from nbquant.nn._tiles import panels_of
 
 #: The rows in a panel, on every CPU: the widest register tile.
 PANEL = 64
@@ -43,12 +44,7 @@ class Field:
         return items
 
     def _panels(self, start: int, rows: int) -> Iterator[tuple[slice, np.ndarray]]:
-        """The full panels, then any other, as views of shape `(panels, lanes, count)`."""
-        full, left = divmod(rows, PANEL)
-        for first, panels, lanes in (0, full, PANEL), (full * PANEL, 1, left):
-            items = self.data[(start + first) * self.count :][: panels * lanes * self.count]
-            view = items.reshape(panels, self.count, lanes).swapaxes(1, 2)
-            yield slice(first, first + panels * lanes), view
+        return panels_of(self.data[start * self.count :], rows, self.count, PANEL)
 
 
 class Place(NamedTuple):

@@ -130,8 +130,9 @@ def _multiply(task: Lanes, split: Any, weight: Any, x: Buffer, out: Buffer, memo
 
 def _share(length: Lanes, unit: int, number: Lanes, parts: Lanes) -> tuple[Lanes, Lanes]:
     """Where one of so many parts starts and stops, each being whole units."""
-    units = (length + (unit - 1)) // unit
-    return units * number // parts * unit, minimum(units * (number + 1) // parts * unit, length)
+    part = _sums.part.py_func  # type: ignore[attr-defined]
+    first, stop = part((length + (unit - 1)) // unit, number, parts)
+    return first * unit, minimum(stop * unit, length)
 
 
 def _prepare(

@@ -170,10 +170,10 @@ class _InLayout(PackedWeight):
         self._decoder = ByLayout.of(layout)
         is_integer = self._decoder.coding.lowest is not None
         super().__init__((len(data), columns), layout.code_bits, is_integer)
-        self._length, self._blocks = blocks_of_row(layout, columns)
-        self._record = _record_dtype(layout, self._length)
+        block, blocks = blocks_of_row(layout, columns)
+        self._record = _record_dtype(layout, block)
         self._header = {
-            name: Field(len(data), self._blocks * length, dtype)
+            name: Field(len(data), blocks * length, dtype)
             for name, (dtype, length) in layout.header.items()
         }
         for start, rows in self._slabs():
@@ -183,7 +183,7 @@ class _InLayout(PackedWeight):
             codes = reduce(or_, (field.unpacked(records[name]) for name, field in layout.codes))
             self._planes.write(start, codes[:, :columns] ^ self._decoder.flipped)
         fields = tuple(field.data for field in self._header.values())
-        self._hold(self._decoder, Headers(self._blocks, fields), *fields)
+        self._hold(self._decoder, Headers(blocks, fields), *fields)
 
     def restored(self) -> tuple[Any, ...]:
         data = np.empty((self._rows, self._row_bytes), UINT8)
