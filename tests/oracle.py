@@ -243,7 +243,7 @@ def qparams_for_range(lo, hi, scheme):
 
     def stored(scale):
         scale = np.clip(scale, smallest, float(limits.max)).astype(np.float32)
-        return scale.astype(scheme.scale_format).astype(np.float32)
+        return _in_scale_format(scale, scheme)
 
     if scheme.mapping == "float":
         lo, hi = np.where(lo <= hi, lo, 0), np.where(lo <= hi, hi, 0)
@@ -258,6 +258,14 @@ def qparams_for_range(lo, hi, scheme):
     middle = (lowest + highest) / 2 if is_int else 0
     middle = middle if highest - lowest == 1 else math.ceil(middle)
     return stored(np.maximum(-lo, hi) / reach), np.full(lo.shape, middle)
+
+
+def _in_scale_format(scale, scheme):
+    stored = scale.astype(scheme.scale_format)
+    if scheme.scale_rule == "rceil":
+        following = (stored.view(f"u{stored.itemsize}") + 1).view(stored.dtype)
+        stored = np.where(stored.astype(np.float32) < scale, following, stored)
+    return stored.astype(np.float32)
 
 
 def _power_of_two(magnitude, scheme):
@@ -276,7 +284,7 @@ def _two_levels(magnitude, scheme):
     reach, largest = scheme.format.max, float(ml_dtypes.finfo(scheme.scale_format).max)
     tensor_scale = magnitude.max() / (reach * largest)
     stored = np.clip(magnitude / reach / tensor_scale, scheme.min_scale, largest)
-    return tensor_scale * stored.astype(scheme.scale_format).astype(np.float32)
+    return tensor_scale * _in_scale_format(stored, scheme)
 
 
 def choose(x, scheme):

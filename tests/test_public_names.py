@@ -13,7 +13,7 @@ import pytest
 import nbquant as nq
 from nbquant._arithmetic.equation import ARITHMETICS
 from nbquant._arithmetic.rounding import ROUNDINGS
-from nbquant._arithmetic.scales import MAPPINGS, SCALE_RULES
+from nbquant._arithmetic.scales import MAPPINGS, SCALE_RULES, SCALE_SOURCES
 from nbquant._base import typing as types
 from nbquant._base.dtypes import COMPUTE_DTYPE
 from nbquant._observers.range_search import METHODS
@@ -33,6 +33,7 @@ REBUILDERS = {"nbquant._rebuild_observer", "nbquant._rebuild_qparams"}
         (types.Arithmetic, ARITHMETICS),
         (types.MappingName, MAPPINGS),
         (types.ScaleRule, SCALE_RULES),
+        (types.ScaleSource, SCALE_SOURCES),
         (types.LayoutName, nq.LAYOUTS),
         (types.ClipMethod, METHODS),
         (types.Requantization, REQUANTIZATIONS),

@@ -10,13 +10,25 @@ import numpy as np
 from nbquant._arithmetic.codes import FloatCodes, is_wide
 from nbquant._arithmetic.statistics import to_float
 from nbquant._arithmetic.step import Site, Step, as_operand, from_operand
-from nbquant._base.dtypes import E8M0, FLOAT32, FLOAT64, INT32, unsigned
+from nbquant._base.dtypes import BFLOAT16, E8M0, FLOAT32, FLOAT64, INT32, unsigned
 from nbquant._base.formats import Float, Format, Int, as_format
-from nbquant._lanes import Lanes, clamp, constant, isfinite, maximum, minimum, rint, static, where
+from nbquant._lanes import (
+    Lanes,
+    ceil,
+    clamp,
+    constant,
+    isfinite,
+    maximum,
+    minimum,
+    rint,
+    static,
+    where,
+)
 from nbquant._lanes.halves import NARROW, round_to
 
 MAPPINGS = ("affine", "symmetric", "float")
 SCALE_RULES = ("floor", "ceil", "even", "rceil")
+SCALE_SOURCES = ("range", "mean_magnitude")
 
 _FLOAT32_MAX = float(np.finfo(FLOAT32).max)
 _FLOAT32_EPSILON = 2.0**-23
@@ -175,6 +187,8 @@ class Choose(Step):
         scale = clamp(ideal, limits.min_scale, largest).to(FLOAT32)
         if self.scale_format == FLOAT32:
             return scale
+        if self.scale_rule == "rceil":
+            return _rounded_up(scale, self.scale_format)
         if self.scale_format in NARROW:
             return round_to(self.scale_format, scale)
         return _scale_codes(self.scale_format).round(scale, "nearest_even", None).level
@@ -203,6 +217,17 @@ class Choose(Step):
         exact = FLOAT64 if self.is_wide else lo.dtype
         lowest, highest = (n.to(dtype).to(exact) for n in (limits.lowest_zero, limits.highest_zero))
         return clamp(lowest - rint(lo / scale).to(exact), lowest, highest).to(dtype)
+
+
+def _rounded_up(scale: Lanes, scale_format: np.dtype) -> Lanes:
+    """For a positive float32 within the range of the format."""
+    limits = ml_dtypes.finfo(scale_format)
+    dropped = (1 << 23 - limits.nmant) - 1
+    normal = (scale.view(INT32) + dropped & ~dropped).view(FLOAT32)
+    if scale_format == BFLOAT16:
+        return normal
+    step = float(limits.smallest_subnormal)
+    return where(scale < float(limits.smallest_normal), ceil(scale * (1 / step)) * step, normal)
 
 
 def zero_point_dtype(format: Format) -> np.dtype:

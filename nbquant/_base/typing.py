@@ -11,6 +11,7 @@ Rounding: TypeAlias = Literal[
 Arithmetic: TypeAlias = Literal["divide", "reciprocal", "reciprocal_fma", "reciprocal_add"]
 MappingName: TypeAlias = Literal["affine", "symmetric", "float"]
 ScaleRule: TypeAlias = Literal["floor", "ceil", "even", "rceil"]
+ScaleSource: TypeAlias = Literal["range", "mean_magnitude"]
 Specials: TypeAlias = Literal["ieee", "fn", "fnuz", "none"]
 LayoutName: TypeAlias = Literal[
     "rowwise8", "rowwise4", "rowwise2", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "mxfp4",

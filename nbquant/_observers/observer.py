@@ -42,7 +42,7 @@ class Observer:
 
     This is the base class of `MinMaxObserver`, `MovingAverageObserver` and `HistogramObserver`.
     `scheme` says which blocks are observed, and how their range becomes qparams. One with
-    `clip_search` raises `ValueError`.
+    `clip_search` or a mean magnitude raises `ValueError`.
 
     >>> isinstance(nq.MinMaxObserver(nq.Scheme("int8")), nq.Observer)
     True
@@ -54,6 +54,11 @@ class Observer:
             raise ValueError(
                 "scheme must not have clip_search, which needs all the data at once: "
                 "use choose_qparams, or a HistogramObserver"
+            )
+        if recipe_of(scheme).from_mean:
+            raise ValueError(
+                "scheme must have scale_from='range', which is all that an observer keeps: "
+                "use choose_qparams"
             )
         #: One for each process, since a fork can inherit a lock that is held.
         self._locks: dict[int, threading.Lock] = {}

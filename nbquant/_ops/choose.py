@@ -131,11 +131,12 @@ def _run_dynamic(
 ) -> tuple[Array, ...]:
     """The step's result, which is `y` if that is given, and then the fields of `Scales`."""
     key = key_for(step, seed, device) if seed is not None or recipe.rule.is_random else None
-    if importance is None and hessian is None and not recipe.clip_search:
+    if importance is None and hessian is None and not (recipe.clip_search or recipe.from_mean):
         return device.perform(plan_dynamic, (step, recipe, y is None), x, y, key)
     if feedback := checked_hessian(hessian):
         feedback.check_fits(device, x)
-    scales = _scales(device, recipe, x, checked_importance(importance, feedback))
+    weights = checked_importance(importance, None if recipe.from_mean else feedback)
+    scales = _scales(device, recipe, x, weights)
     scaling = recipe.scaling(device, scales)
     dtype = recipe.rule.format.dtype if isinstance(step, Quantize) else x.dtype
     if feedback:
@@ -147,6 +148,8 @@ def _run_dynamic(
 
 def _scales(device: Device, recipe: Recipe, x: Array, importance: np.ndarray | None) -> Scales:
     if importance is not None:
+        if recipe.from_mean:
+            raise ValueError("importance must be None for a mean magnitude, which is not searched")
         return search_weighted(device, recipe, x, importance)
     if recipe.clip_search:
         return search_clipping(device, recipe, x, recipe.clip_search)

@@ -7,6 +7,7 @@ import numpy as np
 from nbquant._arithmetic.clipping import Candidate, KeepBetter, SquaredError
 from nbquant._arithmetic.elementwise import Quantize, RuleStep
 from nbquant._arithmetic.equation import BlockScale, Shared
+from nbquant._arithmetic.mean import Largest, MeanMagnitude, SumMagnitudes
 from nbquant._arithmetic.ranges import LONGEST_TILE, Given, RangeSearch, Rows, trials
 from nbquant._arithmetic.scales import ChooseTensorScale, Choosing
 from nbquant._arithmetic.statistics import Extremes, KeysToFloats, LargestMagnitude
@@ -36,8 +37,21 @@ def plan_choice(planner: Planner, recipe: Recipe, x: Slot) -> Scales:
     x, order = planner.source(x)
     grid, dtype = grid_of(x.shape, recipe.granularity, order), COMPUTE_DTYPE[x.dtype]
     scales = _empty_scales(planner, recipe, grid.scale_shape, _tensor_scale(planner, recipe, x))
-    planner.reduce(Job(recipe.statistic(dtype), (x,)), grid, _choosing(recipe, scales, dtype))
+    choose = _choosing(recipe, scales, dtype)
+    if recipe.from_mean:
+        planner.map(choose._replace(inputs=(_mean_magnitude(planner, x, grid),)))
+    else:
+        planner.reduce(Job(recipe.statistic(dtype), (x,)), grid, choose)
     return _public(planner, scales, grid, order)
+
+
+def _mean_magnitude(planner: Planner, x: Slot, grid: Grid) -> Slot:
+    dtype = COMPUTE_DTYPE[x.dtype]
+    (largest,) = planner.run(Job(LargestMagnitude(dtype), (x,)), grid)
+    sums = planner.run(Job(SumMagnitudes(), (x,), (), Largest(largest)), grid)
+    mean = planner.empty(grid.scale_shape, dtype)
+    planner.map(Job(MeanMagnitude(), (largest, *sums), (mean,)))
+    return mean
 
 
 def plan_dynamic(

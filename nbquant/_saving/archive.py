@@ -19,7 +19,7 @@ from nbquant._base.dtypes import BOOL, COMPUTE_DTYPE, INTEGERS, UINT8
 from nbquant._base.limits import LARGEST_HEADER, JsonLimits, open_regular
 
 #: The newest format version. A file has the oldest that can hold its values.
-VERSION = 4
+VERSION = 5
 
 #: For the header and for the manifest within it. The densest header that `save` can write, which
 #: is one of arrays with 64 axes, has 27 million values.

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbquant._base import checks
 from nbquant._base.blocks import Shape, grid_of
-from nbquant._base.dtypes import UINT8
+from nbquant._base.dtypes import E8M0, UINT8
 from nbquant._base.eager import eager
 from nbquant._base.printable import one_line_errors
 from nbquant._interop.arrays import take, take_typed
@@ -21,12 +21,14 @@ from nbquant._saving.archive import Reader, Writer, reading
 from nbquant._values.descriptions import format_fields, format_from
 from nbquant._values.qparams import QParams, scaling_of
 from nbquant._values.rule import code_dtypes
-from nbquant._values.scheme import Scheme
+from nbquant._values.scheme import Scheme, scheme_fields
 
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 #: The format versions that introduced `Packed`, `InputObserver` and the layers.
 _PACKED_VERSION, _INPUTS_VERSION, _LAYERS_VERSION = 2, 3, 4
+#: That which introduced `scale_from`, and `scale_rule` for scales with a mantissa.
+_SCALES_VERSION = 5
 #: Their module is imported only for a file that holds one.
 _LAYERS = ("PackedLinear", "QConv2d", "QLinear")
 _OBSERVERS: dict[str, type[Observer]] = {
@@ -123,12 +125,11 @@ def _describe(writer: Writer, name: str, value: Any) -> dict[str, Any]:
             "parts": arrays,
         }
     if isinstance(value, Scheme):
-        options = value.__getstate__()
-        return {
-            "type": "Scheme",
-            "format": format_fields(options.pop("format")),
-            "options": options,
-        }
+        options = scheme_fields(value)
+        rounds_up = value.scale_rule == "rceil" and value.scale_format != E8M0.name
+        if rounds_up or "scale_from" in options:
+            writer.require(_SCALES_VERSION)
+        return {"type": "Scheme", "format": options.pop("format"), "options": options}
     if type(value) in _OBSERVERS.values():
         state = parts(scheme=value.scheme, **value.state_dict())
         return {"type": kind, "options": options_of(value), "parts": state}

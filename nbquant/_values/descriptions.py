@@ -32,9 +32,13 @@ def settings_text(rule: Rule, granularity: Granularity) -> str:
     return json.dumps(fields)
 
 
+def fields_of(text: str) -> dict[str, Any]:
+    _SETTINGS_LIMITS.check("the text of the settings", text.encode())
+    return json.loads(text)
+
+
 @functools.lru_cache(maxsize=1024)
 def settings_from(text: str) -> tuple[Rule, Granularity]:
-    _SETTINGS_LIMITS.check("the text of the settings", text.encode())
-    fields = json.loads(text)
+    fields = fields_of(text)
     granularity = Granularity.checked(fields.pop("axis"), fields.pop("block"))
     return checked_rule(format_from(**fields.pop("format")), **fields), granularity

@@ -34,6 +34,7 @@ class Recipe:
         min_scale: float | None,
         tensor_scale: bool | float,
         clip_search: int,
+        from_mean: bool,
     ) -> None:
         self.rule = rule
         self.granularity = granularity
@@ -41,6 +42,7 @@ class Recipe:
         self.scale_format = choose.scale_format
         self.tensor_scale = tensor_scale
         self.clip_search = clip_search
+        self.from_mean = from_mean
         self.largest_scale = float(ml_dtypes.finfo(self.scale_format).max)
         self.smallest_scale = self._usable(min_scale)
         self._limits: dict[np.dtype, Limits] = {}

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypedDict, Unpack, cast
 
 import numpy as np
 
-from nbquant._arithmetic.scales import MAPPINGS, SCALE_RULES, Choose
+from nbquant._arithmetic.scales import MAPPINGS, SCALE_RULES, SCALE_SOURCES, Choose
 from nbquant._base import checks
 from nbquant._base.blocks import Block, Granularity
-from nbquant._base.dtypes import E8M0
-from nbquant._base.formats import Format, FormatLike, Int, as_format
+from nbquant._base.dtypes import E8M0, FLOAT32
+from nbquant._base.formats import Codebook, Format, FormatLike, Int, as_format
 from nbquant._base.typing import (
     Arithmetic,
     BlockLike,
@@ -23,7 +24,9 @@ from nbquant._base.typing import (
     ScaleFormat,
     ScaleFormatName,
     ScaleRule,
+    ScaleSource,
 )
+from nbquant._values.descriptions import fields_of, format_fields, format_from
 from nbquant._values.qparams import SCALE_FORMATS
 from nbquant._values.recipe import DEFAULT_STEPS, Recipe, shared_recipe
 from nbquant._values.rule import checked_rule
@@ -45,6 +48,7 @@ class _Arguments(TypedDict, total=False):
     rounding: Rounding
     arithmetic: Arithmetic
     saturate: bool
+    scale_from: ScaleSource
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -56,12 +60,15 @@ class Scheme:
     - `axis`, `block`, `rounding`, `arithmetic` and `saturate` are those of `QParams`.
     - `reduce_range` halves an integer format's bounds.
     - `scale_format` rounds the scale before any code is computed. For `"float8_e8m0fnu"`,
-      `scale_rule` picks the power of two: `"floor"`, `"ceil"`, `"even"` or `"rceil"`.
+      `scale_rule` picks the power of two: `"floor"`, `"ceil"`, `"even"` or `"rceil"`. Other
+      narrow formats round to nearest, or with `"rceil"` up, so that nothing is clipped.
     - `min_scale` is the smallest stored scale. By default it is 2**-23 for integers, as in PyTorch,
       and otherwise as small as can be used.
     - `tensor_scale` multiplies every stored scale: a number, or True to choose it from the data.
     - `clip_search` tries narrower ranges for each block and keeps the one with the least squared
       error: the number of ranges between the whole and half of it, or True for 20.
+    - `scale_from="mean_magnitude"` puts the outer levels of a binary or ternary format at each
+      block's mean magnitude. By default, `"range"`, they are at its ends.
 
     `format` is a format, its name or its dtype. Schemes are immutable, and equal if their options
     are. Raises `ValueError` for an unknown choice or for options that do not go together, but
@@ -84,6 +91,7 @@ class Scheme:
     rounding: Rounding
     arithmetic: Arithmetic
     saturate: bool
+    scale_from: ScaleSource
 
     def __init__(
         self,
@@ -101,6 +109,7 @@ class Scheme:
         rounding: Rounding = "nearest_even",
         arithmetic: Arithmetic = "divide",
         saturate: bool = True,
+        scale_from: ScaleSource = "range",
     ) -> None:
         format = as_format(format)
         mappings = MAPPINGS if isinstance(format, Int) else MAPPINGS[1:]
@@ -125,15 +134,31 @@ class Scheme:
             rounding=rule.rounding,
             arithmetic=rule.arithmetic,
             saturate=rule.saturate,
+            scale_from=checks.choice("scale_from", scale_from, SCALE_SOURCES),
         )
         self._check_combination()
+        self._write_text()
 
     def _check_combination(self) -> None:
         if self.reduce_range and not (isinstance(self.format, Int) and self.format.bits > 1):
             raise ValueError(f"reduce_range needs integers of 2 bits or more, not {self.format}")
         recipe = self._recipe
-        if self.scale_rule != "floor" and recipe.scale_format != E8M0:
-            raise ValueError(f"scale_rule needs scale_format='{E8M0}', not {self.scale_format!r}")
+        rounds_up = self.scale_rule == "rceil" and recipe.scale_format != FLOAT32
+        if self.scale_rule != "floor" and recipe.scale_format != E8M0 and not rounds_up:
+            raise ValueError(
+                f"scale_rule needs scale_format='{E8M0}', or for 'rceil' any format but float32, "
+                f"not {self.scale_rule!r} with {self.scale_format!r}"
+            )
+        if recipe.from_mean and not _has_few_levels(recipe.rule.format):
+            raise ValueError(
+                "scale_from='mean_magnitude' needs a format of two or three levels, such as "
+                f"'int1' or Int.between(-1, 1), not {self.format}"
+            )
+        if recipe.from_mean and (self.mapping != "symmetric" or self.clip_search):
+            raise ValueError(
+                "scale_from='mean_magnitude' needs the symmetric mapping and no clip_search, "
+                f"not {self.mapping!r} and {self.clip_search}"
+            )
         if self.tensor_scale is True and (
             self.mapping != "symmetric" or recipe.largest_scale > 2**16
         ):
@@ -168,6 +193,11 @@ class Scheme:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A field that is newer than the pickle gets its default."""
         vars(self).update(Scheme.__init__.__kwdefaults__ or {}, **state)
+        self._write_text()
+
+    def _write_text(self) -> None:
+        """A plain attribute, for `torch.compile` to read."""
+        vars(self)["_text"] = json.dumps(scheme_fields(self))
 
     def __repr__(self) -> str:
         fields = self.__getstate__()
@@ -190,7 +220,31 @@ class Scheme:
             self.min_scale,
             self.tensor_scale,
             self.clip_search,
+            self.scale_from == "mean_magnitude",
         )
+
+
+def _has_few_levels(format: Format) -> bool:
+    if isinstance(format, Codebook):
+        return len(format.values) <= 3
+    return isinstance(format, Int) and format.max - format.min < 3
+
+
+def scheme_fields(scheme: Scheme) -> dict[str, Any]:
+    """Plain data. Format version 1 has no `scale_from`, so its default is left out."""
+    fields = scheme.__getstate__() | {"format": format_fields(scheme.format)}
+    return {key: value for key, value in fields.items() if (key, value) != ("scale_from", "range")}
+
+
+def scheme_text(scheme: Scheme) -> str:
+    """Exported graphs hold this text, so its keys must stay."""
+    return scheme._text  # type: ignore[attr-defined]  # noqa: SLF001
+
+
+@lru_cache(maxsize=1024)
+def scheme_from(text: str) -> Scheme:
+    fields = fields_of(text)
+    return Scheme(format_from(**fields.pop("format")), **fields)
 
 
 def recipe_of(scheme: Any) -> Recipe:

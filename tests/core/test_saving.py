@@ -224,8 +224,8 @@ def test_only_a_regular_file_is_replaced(path):
 
 def test_a_newer_file_asks_for_an_upgrade(path):
     nq.save(path, {"a": np.ones(2)})
-    rewrite(path, nbquant_version="5")
-    with pytest.raises(ValueError, match=r"format version 5.*upgrade"):
+    rewrite(path, nbquant_version="6")
+    with pytest.raises(ValueError, match=r"format version 6.*upgrade"):
         nq.load(path)
 
 

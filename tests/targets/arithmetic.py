@@ -162,6 +162,20 @@ def scale_rule(rule):
     return _dynamic(nq.MXFP8.replace(scale_rule=rule), (7, 320))
 
 
+@family(scale_format=["float8_e4m3fn", "bfloat16"])
+def scale_rounded_up(scale_format):
+    options = {"scale_format": scale_format, "scale_rule": "rceil"}
+    return _dynamic(nq.Scheme("int8", "symmetric", axis=0, **options))
+
+
+@family()
+def mean_magnitude():
+    x = normal(SHAPE)
+    qp = nq.choose_qparams(x, nq.Scheme("int1", "symmetric", axis=0, scale_from="mean_magnitude"))
+    yield
+    np.testing.assert_allclose(qp.scale, 2 * abs(x).mean(1, float), rtol=2e-7)
+
+
 @family()
 def clip_search():
     x, plain = normal(SHAPE) ** 3, nq.Scheme("uint8", axis=0)
