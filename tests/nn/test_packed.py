@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import nbquant as nq
 from nbquant import nn
+from nbquant._backend import device
 from nbquant._base.dtypes import FLOAT16, FLOAT32, INT8
 from nbquant._lanes import static
 from nbquant._layouts import BY_NAME
@@ -81,6 +82,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(activations, monkey
     check_product(y, x, weight, bias, activations)
     for threads in 1, 3, 64:
         monkeypatch.setattr(kernel, "thread_limit", lambda threads=threads: threads)
+        monkeypatch.setattr(device, "ROUTINES", {})
         for rows in 1, 2, 3, 4, 5, 8, 13, 145, 301:
             assert_array_equal(layer(x[-rows:]), y[-rows:])
 

@@ -223,21 +223,24 @@ class ByLayout(Decoder):
 
 
 class Matrix(NamedTuple):
-    """A packed weight, as a kernel's operand."""
+    """A packed weight, as a kernel's operand. There, `with_buffers` finds its regions."""
 
     decoder: Any
     rows: Any
     columns: Any
     #: The columns, rounded up to whole steps. Inputs are zero there.
     padded: Any
-    #: `Planes.held` and `Planes.arrays`.
+    #: `Planes.held` and `Planes.regions`.
     held: Any
     planes: Any
     numbers: Any
 
+    @property
+    def bits(self) -> int:
+        return self.decoder.coding.bits
+
     def quads(self, place: Place, column: Lanes, columns: int) -> Iterator[Lanes]:
-        bits = self.decoder.coding.bits
-        return load_quads(self.planes, bits, self.held, place, column, columns // 4)
+        return load_quads(self.planes, self.bits, self.held, place, column, columns // 4)
 
     def values(self, place: Place, column: Lanes, columns: int, scaled: bool) -> Iterator[Lanes]:
         """Those of `dequantize` or `decode`, for one column after another."""

@@ -7,23 +7,27 @@ rows meet each operand as it is decoded. For more, a chunk's operands are decode
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from nbquant._backend.device import Device
+from nbquant._backend.planner import Planner, Slot
 from nbquant._base.dtypes import FLOAT32
 from nbquant._lanes import Buffer, Lanes, Static, constant, minimum, scratch, static, where
 from nbquant._lanes.control import Variable, either, loop, pieces
 from nbquant.cpu._caches import prefetch
 from nbquant.cpu._capabilities import DotProduct
-from nbquant.cpu._compiler import Flat, Stage, bind, traced_kernel
-from nbquant.cpu._launch import launch, thread_limit
+from nbquant.cpu._compiler import bind, traced_kernel
+from nbquant.cpu._launch import plan_launch, thread_limit
 from nbquant.cpu._target import CACHE_LINE, WIDTH
 from nbquant.nn import _sums, _tiles
 from nbquant.nn._packed.decoders import Line, Matrix
 from nbquant.nn._packed.fields import PANEL, Place
 from nbquant.nn._packed.multipliers import Multiplier, multiplier_for
 from nbquant.nn._packed.planes import STEP
+from nbquant.nn._packed.regions import with_buffers
+from nbquant.nn._packed.weights import Arrangement
 from nbquant.nn._workspace import workspace
 
 #: The most rows that stream the weights, and the most in a block.
@@ -55,55 +59,55 @@ class PackedTile(Static):
 
 
 class Product:
-    """`x @ matrix.T + bias`."""
+    """`x @ weight.T + bias`, for any weight of an arrangement. Get one from `product_for`."""
 
-    def __init__(self, matrix: Matrix, bias: np.ndarray | None, quantizes: bool) -> None:
-        self._shape, self._operands = (matrix.rows, matrix.columns), Flat((matrix, bias))
-        self._path = _tiles.fastest_path()
-        self._multiplier = multiplier_for(matrix.decoder.coding, quantizes, self._path)
-        self._latest: tuple[Any, Any, Stage] = (None, None, [])
+    def __init__(self, arrangement: Arrangement, quantizes: bool, path: DotProduct) -> None:
+        self.arrangement, self.path = arrangement, path
+        self.multiplier = multiplier_for(arrangement.matrix.decoder.coding, quantizes, path)
 
-    def run(self, x: np.ndarray, out: np.ndarray) -> None:
-        """Both arrays are dense, and `out` is not empty."""
-        key, plan, stage = self._latest
-        # For one row, binding takes as long as multiplying, so the latest is kept.
-        if key != (out.size, x.dtype):
-            rows = out.size // self._shape[0]
-            plan = _plan(self._multiplier, self._path, rows, *self._shape, thread_limit())
-            stage = bind(_multiply, plan.split, self._operands, x, out, np.empty(0, FLOAT32))[:-3]
-            self._latest = (out.size, x.dtype), plan, stage
-        launch(plan.tasks, plan.work, [*stage, x, out, workspace("records", plan.words, FLOAT32)])
+    def run(
+        self, device: Device, x: np.ndarray, data: np.ndarray, bias: np.ndarray | None
+    ) -> np.ndarray:
+        """`data` and `bias` are dense."""
+        return device.perform(_plan, (self, None if bias is None else bias.dtype), x, data, bias)
 
 
-class _Plan(NamedTuple):
-    tasks: int
-    work: int
-    #: The memory for all the tasks' records.
-    words: int
-    split: Flat
+_shared_product = functools.lru_cache(maxsize=1024)(Product)
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    multiplier: Multiplier, path: DotProduct, rows: int, outputs: int, columns: int, threads: int
-) -> _Plan:
-    tile = PackedTile.for_rows(rows, multiplier, path)
+def product_for(arrangement: Arrangement, quantizes: bool) -> Product:
+    """The layers of a model that have one shape share their routines."""
+    return _shared_product(arrangement, quantizes, _tiles.fastest_path())
+
+
+def _plan(planner: Planner, product: Product, _: Any, x: Slot, data: Slot, bias: Slot) -> Slot:
+    matrix, multiplier = product.arrangement.planned(planner), product.multiplier
+    rows, outputs, columns = math.prod(x.shape[:-1]), matrix.rows, matrix.columns
+    y = planner.empty((*x.shape[:-1], outputs), x.dtype)
+    if not y.size:
+        return y
+    dense, order = planner.source(x)
+    x = dense if order is None else planner.dense(dense)
+    tile = PackedTile.for_rows(rows, multiplier, product.path)
     tiles, panels = math.ceil(rows / tile.rows), math.ceil(outputs / PANEL)
-    row_parts, panel_parts = _sums.split(tiles, panels, threads)
+    row_parts, panel_parts = _sums.split(tiles, panels, thread_limit())
     row_words = math.ceil(columns / multiplier.chunk) * multiplier.record
     most_tiles = max(min(_BLOCK_BYTES // (4 * row_words + 1), _MOST_ROWS) // tile.rows, 1)
     own_tiles = math.ceil(tiles / row_parts)
     block = math.ceil(own_tiles / math.ceil(own_tiles / most_tiles)) * tile.rows
     tasks, share = row_parts * panel_parts, block * row_words
-    work = rows * outputs * (1 + columns // 4)
-    return _Plan(
-        tasks, work, tasks * share, Flat((tile, rows, row_parts, panel_parts, block, share))
-    )
+    words = tasks * share
+    memory = planner.act(lambda _: workspace("records", words, FLOAT32), (words,), FLOAT32)
+    split = tile, rows, row_parts, panel_parts, block, share
+    stage = bind(_multiply, split, (matrix, data, bias), x, y, memory)
+    plan_launch(planner, tasks, y.size * (1 + columns // 4), stage)
+    return y
 
 
 @traced_kernel
 def _multiply(task: Lanes, split: Any, weight: Any, x: Buffer, out: Buffer, memory: Buffer) -> None:
-    (tile, rows, row_parts, panel_parts, block, share), (matrix, bias) = split, weight
+    (tile, rows, row_parts, panel_parts, block, share), bias = split, weight[2]
+    matrix = with_buffers(*weight[:2])
     multiplier, records = tile.multiplier, memory.view(FLOAT32, task * share)
     first, stop = _share(rows, tile.rows, task // panel_parts, row_parts)
     totals = scratch(FLOAT32, (_MOST_ROWS if tile.keeps else tile.rows) * PANEL)

@@ -13,8 +13,8 @@ from nbquant._base.formats import Int
 from nbquant._base.typing import ArrayLike, ArrayT, LayoutLike, Operand
 from nbquant._ops.quantized import Packed, Quantized
 from nbquant.nn import _operands
-from nbquant.nn._packed.kernel import Product
-from nbquant.nn._packed.weights import packed_weight
+from nbquant.nn._packed.kernel import product_for
+from nbquant.nn._packed.weights import arranged_weight
 
 _INPUT_DTYPES: tuple[np.dtype, ...] = (FLOAT32, FLOAT16, BFLOAT16)
 
@@ -54,24 +54,21 @@ class PackedLinear:
             name = str(activations) if isinstance(activations, Int) else activations
             checks.choice("activations", name, ("int8",))
         self._activations: Literal["int8"] | None = None if activations is None else "int8"
-        self._weight = packed_weight(weight)
-        self._bias = None if bias is None else _checked_bias(bias, self._weight.shape[0])
-        self._product = Product(self._weight.matrix, self._bias, activations is not None)
+        self._arrangement, self._data = arranged_weight(weight)
+        self._bias = None if bias is None else _checked_bias(bias, self.shape[0])
+        self._product = product_for(self._arrangement, activations is not None)
 
     @eager
     def __call__(self, x: ArrayLike[ArrayT]) -> ArrayT:
         device, rows = _operands.host_array("x", x, _INPUT_DTYPES)
-        _operands.check_features(rows.shape, self._weight.shape)
-        y = device.allocate((*rows.shape[:-1], self._weight.shape[0]), rows.dtype)
-        if y.size:
-            self._product.run(np.ascontiguousarray(rows), y)
-        return device.export(y)
+        _operands.check_features(rows.shape, self._arrangement.shape)
+        return device.export(self._product.run(device, rows, self._data, self._bias))
 
     @property
     @eager
     def weight(self) -> Any:
         """A copy, in NumPy: a `Packed`, or the arguments of `decode` if it came in a layout."""
-        return self._weight.restored()
+        return self._arrangement.restored(self._data)
 
     @property
     def bias(self) -> np.ndarray | None:
@@ -85,12 +82,12 @@ class PackedLinear:
     @property
     def shape(self) -> tuple[int, int]:
         """That of the weight: `(out_features, in_features)`."""
-        return self._weight.shape
+        return self._arrangement.shape
 
     @property
     def nbytes(self) -> int:
         """The bytes that it holds: of codes, scales, zero points and the bias."""
-        return self._weight.nbytes + (0 if self._bias is None else self._bias.nbytes)
+        return self._data.nbytes + (0 if self._bias is None else self._bias.nbytes)
 
     def _options(self) -> dict[str, Any]:
         """The constructor's keywords."""

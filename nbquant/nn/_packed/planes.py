@@ -6,15 +6,15 @@ that multiply bytes take them. A plane's word holds its bits of as many quads as
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant._base.dtypes import UINT8, UINT32
-from nbquant._lanes import Buffer, Lanes, minimum
+from nbquant._base.dtypes import INT32, UINT8, UINT32
+from nbquant._lanes import Buffer, Lanes, constant, minimum
 from nbquant._layouts.bits import Number
-from nbquant.nn._packed.fields import Field, Place
+from nbquant.nn._packed.fields import Field, Place, Row
 from nbquant.nn._sums import round_up
 
 #: Kernels take this many columns at a time, which fill whole words of any plane.
@@ -57,23 +57,25 @@ def _planes(bits: int) -> list[_Plane]:
 class Planes:
     """The codes of a matrix, which are written and read as uint8, some panels at a time."""
 
-    def __init__(self, rows: int, columns: int, bits: int, is_integer: bool) -> None:
+    def __init__(
+        self, field: Callable[[int, np.dtype], Field], columns: int, bits: int, is_integer: bool
+    ) -> None:
         self._columns, self._padded = columns, round_up(columns, STEP)
         #: The columns that a row holds. Past them, planes may join into a code that means NaN.
         self.held = columns if is_integer or len(_planes(bits)) == 1 else self._padded
-        self._fields = {p: Field(rows, p.per_row(self.held), UINT32) for p in _planes(bits)}
-        self.arrays = tuple(field.data for field in self._fields.values())
+        self._fields = {p: field(p.per_row(self.held), UINT32) for p in _planes(bits)}
+        self.regions = tuple(each.region for each in self._fields.values())
 
-    def write(self, start: int, codes: np.ndarray) -> None:
+    def write(self, data: np.ndarray, start: int, codes: np.ndarray) -> None:
         padded = np.empty((len(codes), self._padded), UINT8)
         padded[:, : self._columns], padded[:, self._columns :] = codes, codes[:, -1:]
         for plane, field in self._fields.items():
-            field.write(start, plane.words(padded.view(UINT32))[:, : field.count])
+            field.write(data, start, plane.words(padded.view(UINT32))[:, : field.count])
 
-    def read(self, start: int, rows: int) -> np.ndarray:
+    def read(self, data: np.ndarray, start: int, rows: int) -> np.ndarray:
         quads = np.zeros((rows, self._padded // 4), UINT32)
         for plane, field in self._fields.items():
-            words = field.read(start, rows)
+            words = field.read(data, start, rows)
             for place in range(plane.quads):
                 quads[:, place :: plane.quads][:, : field.count] |= plane.quad(words, place)
         return quads.view(UINT8)[:, : self._columns]
@@ -82,7 +84,7 @@ class Planes:
 def load_quads(
     arrays: Sequence[Buffer], bits: int, held: Lanes, place: Place, column: Lanes, count: int
 ) -> Iterator[Lanes]:
-    """`count` quads, from a multiple of `count` on, out of `Planes.arrays`.
+    """`count` quads, from a multiple of `count` on, out of `Planes.regions`.
 
     Past its end, a row repeats words of its own, so that another row's NaN cannot reach it.
     """
@@ -97,3 +99,29 @@ def load_quads(
 
     planes = zip(*map(of_plane, _planes(bits), arrays), strict=True)
     return (functools.reduce(operator.or_, parts) for parts in planes)
+
+
+def load_along_row(
+    arrays: Sequence[Buffer], bits: int, held: Lanes, row: Row, column: Lanes, width: int
+) -> Iterator[Lanes]:
+    """One row's int32 codes for a step, `width` columns at a time."""
+
+    def of_plane(plane: _Plane, data: Buffer) -> Iterator[Lanes]:
+        first = (column >> 5) * plane.bits
+        held_bytes = row.load_run(data, plane.per_row(held), first, plane.bits).view(UINT8)
+        for start in range(0, STEP, width):
+            quads, places = np.divmod(np.arange(start, start + width), 4)
+            own = held_bytes[(quads // plane.quads * 4 + places).tolist()].to(INT32)
+            shifts = constant((quads % plane.quads * plane.bits).tolist(), INT32)
+            yield (own >> shifts & (1 << plane.bits) - 1) << plane.shift
+
+    planes = zip(*map(of_plane, _planes(bits), arrays), strict=True)
+    return (functools.reduce(operator.or_, parts) for parts in planes)
+
+
+def row_spans(
+    arrays: Sequence[Buffer], bits: int, held: Lanes, row: Row
+) -> Iterator[tuple[Buffer, Lanes, Lanes]]:
+    """Each plane, with the first and the number of the words of a row that is its own panel."""
+    for plane, data in zip(_planes(bits), arrays, strict=True):
+        yield data, row.row * plane.per_row(held), plane.per_row(held)
