@@ -5,6 +5,7 @@ No library is imported here: whoever holds one of its arrays has imported it.
 
 import functools
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -89,6 +90,10 @@ class Torch(Library):
     def is_watched(self, tensor: Any) -> bool:
         """Whether a subclass, a tracer, a transform or a mode would see an operator on it."""
         return type(tensor) not in self._checks.ordinary_types or self._checks.is_intercepted()
+
+    def unobserved(self) -> AbstractContextManager[None]:
+        """For work on real tensors that is no part of what is being traced."""
+        return self._checks.unobserved() if self._checks.is_intercepted() else nullcontext()
 
     def take_contiguous(self, tensor: Any) -> tuple[Device, Array] | None:
         """For a tensor that is not watched. None if it has gaps, or `take` would refuse it."""

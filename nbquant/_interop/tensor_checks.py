@@ -44,6 +44,13 @@ class TensorChecks:
                 f"{name} must not be a CUDA tensor under FakeTensorMode or a torch.func transform: "
                 f"{_USE_THE_OPERATOR}"
             )
+        with self.unobserved():
+            yield
+
+    @contextlib.contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """Hides this thread's operators from every tracer, transform and dispatch mode."""
+        torch = self._torch
         trace = torch._C._get_tracing_state()
         with torch._C._DisableFuncTorch(), torch.utils._python_dispatch._disable_current_modes():
             torch._C._set_tracing_state(None)

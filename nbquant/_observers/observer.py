@@ -295,6 +295,10 @@ def ledger_of(observer: Observer) -> Ledger:
     return observer._ledger
 
 
+def use_ledger(observer: Observer, ledger: Ledger) -> None:
+    observer._ledger = ledger
+
+
 def options_of(observer: Observer) -> dict[str, Any]:
     """The constructor's arguments after the scheme."""
     return observer._options()

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from nbquant._base.patterns import matches
 from nbquant.checkpoint._request import layer_schemes, scheme_name, strings
-from nbquant.checkpoint._tensor import matches
 
 _UNMIXED = (
     "q6_k",

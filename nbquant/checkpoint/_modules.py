@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from nbquant._base.patterns import matches
 from nbquant.checkpoint._experts import is_expert
 from nbquant.checkpoint._families import (
     Family,
@@ -20,7 +21,7 @@ from nbquant.checkpoint._families import (
     task_of,
     vllm_family_of,
 )
-from nbquant.checkpoint._tensor import Tensor, matches
+from nbquant.checkpoint._tensor import Tensor
 
 #: Output layers that transformers can tie to the embedding. Checkpoints often omit them.
 HEAD = (

@@ -4,9 +4,10 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 
+from nbquant._base.patterns import matches
 from nbquant.checkpoint._experts import Stack
 from nbquant.checkpoint._modules import Architecture
-from nbquant.checkpoint._tensor import Tensor, matches
+from nbquant.checkpoint._tensor import Tensor
 
 
 class Patterns:

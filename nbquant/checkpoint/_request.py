@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbquant._base import checks
+from nbquant._base.patterns import matches
 from nbquant.checkpoint._schemes import PRESETS, TILES, Options
-from nbquant.checkpoint._tensor import matches
 
 SCHEMES = (*(f"int{bits}" for bits in range(2, 9)), "fp8", "mxfp8", "mxfp4", "nvfp4")
 #: A name that has its own options, such as `int4-g64-asym`.

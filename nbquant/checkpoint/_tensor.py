@@ -1,11 +1,9 @@
 """A tensor that a file lists, before it is read."""
 
 import math
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -59,13 +57,3 @@ def check_shape(shape: tuple[int, ...], what: str) -> None:
         raise ValueError(f"{what} is damaged: its shape must be of lengths, 0 or more")
     if math.prod(n or 1 for n in shape) > _MOST_VALUES:
         raise ValueError(f"{what} has a shape beyond the limit of {_MOST_VALUES:,} values")
-
-
-def matches(name: str, pattern: str) -> bool:
-    """Whether a glob covers whole parts of a dotted name, or `re:REGEX` matches from its start."""
-    if not pattern.startswith("re:"):
-        return fnmatchcase(f".{name}.", f"*.{pattern}.*")
-    try:
-        return any(re.match(pattern[3:], text) for text in (name, name.removesuffix(".weight")))
-    except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"the pattern {pattern!r} is not a valid regex: {error}") from None

@@ -5,10 +5,12 @@ from __future__ import annotations
 import copy
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, overload
 
 import numpy as np
 
+from nbquant._base.blocks import Shape
 from nbquant._base.dtypes import INT8, UINT8
 from nbquant._base.eager import eager
 from nbquant._base.typing import ArrayT, ImageLayout, Operand, Requantization
@@ -172,12 +174,16 @@ class QConv2d(_Layer):
         depthwise = self._inputs == self._outputs == groups
         self._product = Product(filters._replace(codes=matrices), bias, requantization, depthwise)
 
-    def _apply(self, x: Activation, goal: Goal) -> np.ndarray:
+    def _apply(self, x: Activation, goal: Goal, allocate: Any = None) -> np.ndarray:
         images = _images.as_images("x", x.codes, self._layout, self._inputs)
         window = self._sliding.over("x", images.shape[2:])
         run = functools.partial(self._product.run, self._product.stage(x.affine, goal), x.affine)
         shape = (len(images), self._outputs, *window.positions)
-        y = _images.result_for(images, self._layout, shape, goal.dtype)
+        y = (
+            allocate(shape)
+            if allocate
+            else _images.result_for(images, self._layout, shape, goal.dtype)
+        )
         _images.slide(run, images, y, window)
         return _images.in_layout(y, self._layout)
 
@@ -203,6 +209,13 @@ class QConv2d(_Layer):
             f"padding={padding or 'same'!r}, dilation={dilation}, groups={self._groups}, "
             f"layout={self._layout!r})"
         )
+
+
+def convolve_into(
+    allocate: Callable[[Shape], np.ndarray], layer: QConv2d, x: Activation
+) -> np.ndarray:
+    """The layer's floats, in an array of the caller's, which may have either memory order."""
+    return layer._apply(x, Goal(), allocate)  # noqa: SLF001
 
 
 @overload

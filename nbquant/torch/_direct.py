@@ -19,9 +19,21 @@ _LIBRARY = torch_library()
 _MOST_WITH_GRADIENT = 1 << 16
 
 
+def _is_seen(x: Tensor) -> bool:
+    return is_compiled() or forward_ad._current_level >= 0 or _LIBRARY.is_watched(x)  # noqa: SLF001
+
+
+def is_direct(x: Tensor, other: Tensor | None = None) -> bool:
+    """Whether an operator's kernel can be called in its place, on these and on constants."""
+    if _is_seen(x):
+        return False
+    needs_gradient = x.requires_grad or (other is not None and other.requires_grad)
+    return not (x.is_meta or (needs_gradient and torch.is_grad_enabled()))
+
+
 def direct_view(x: Tensor) -> tuple[Device, Array, bool] | None:
     """Its device, its array, and whether it needs a gradient. None if it needs an operator."""
-    if is_compiled() or forward_ad._current_level >= 0 or _LIBRARY.is_watched(x):  # noqa: SLF001
+    if _is_seen(x):
         return None
     needs_gradient = x.requires_grad and torch.is_grad_enabled()
     if needs_gradient and x.numel() > _MOST_WITH_GRADIENT:

@@ -18,13 +18,14 @@ from nbquant._values.descriptions import settings_text
 from nbquant._values.qparams import QParams, qparams_from, scaling_of
 from nbquant._values.scaling import Scales
 from nbquant._values.scheme import Scheme, recipe_of
-from nbquant.torch import _ops
+from nbquant.torch import _onnx, _ops
 from nbquant.torch._functional import (
     check_input,
     device_of,
     fake_quantize,
     operands_of,
     seed_tensor,
+    without_cast,
 )
 
 
@@ -81,7 +82,8 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         """Called by torch before each `forward`, until the parameters have started."""
         check_input(x)
         # `torch.compile` tries a tensor without values first.
-        if not self.has_uninitialized_params() or isinstance(x, FakeTensor) or not x.numel():
+        has_values = x.numel() and not (isinstance(x, FakeTensor) or x.is_meta)
+        if not (self.has_uninitialized_params() and has_values):
             return
         if device_of(x).graph():
             raise not_capturable("the start of learned qparams", "call the module once beforehand")
@@ -119,6 +121,8 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         check_input(x)
         if isinstance(self.scale, nn.UninitializedParameter):
             return x
+        if _onnx.is_exporting():
+            return self._for_onnx(x)
         factor = self.grad_factor
         if factor is None:
             terms = x.numel() / max(self.scale.numel(), 1) * self._codes[1]
@@ -156,6 +160,15 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
     def extra_repr(self) -> str:
         return repr(self._scheme)
 
+    def _for_onnx(self, x: Tensor) -> Tensor:
+        recipe, scale = recipe_of(self._scheme), self._usable_scale()
+        if self._scheme.mapping == "float" or self._zero_dtype.is_floating_point:
+            _onnx.refuse_float_zeros()
+        scale = scale if self.tensor_scale is None else scale * self.tensor_scale
+        return _onnx.round_trip(
+            x, scale, self._usable_zero_point(), recipe.rule, recipe.granularity
+        )
+
     def _usable_scale(self) -> Tensor:
         scale = self.scale.detach().clamp(*self._scale_limits)
         if self._powers_of_two:
@@ -177,11 +190,7 @@ class LearnableFakeQuantize(LazyModuleMixin, nn.Module):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def without_cast(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return result if result.dtype == tensor.dtype else tensor.to(result.device)
-
-        return super()._apply(without_cast, recurse)
+        return super()._apply(without_cast(fn), recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # Neither `torch.load` nor safetensors takes an uninitialized parameter.

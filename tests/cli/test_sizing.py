@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import nbquant as nq
+from nbquant._base.patterns import matches
 from nbquant.checkpoint import compress
 from nbquant.checkpoint._sizing.allocation import Offer, allocate
 from nbquant.checkpoint._sizing.patterns import layer_patterns
 from nbquant.checkpoint._storage import Storage, store
-from nbquant.checkpoint._tensor import matches
 
 
 @pytest.mark.parametrize("seed", range(10))

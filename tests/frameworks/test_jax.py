@@ -99,7 +99,7 @@ def test_stochastic_rounding_with_each_kind_of_seed():
     [
         (X, QP, None, ValueError, r"scale must have shape \(2,\)"),
         (X.astype(np.int32), STOCHASTIC, 0, TypeError, "x's dtype must be"),
-        (X, nq.NF4, None, TypeError, "qp must be a QParams"),
+        (X, nq.nf4, None, TypeError, "qp must be a QParams or a Scheme"),
         (X, STOCHASTIC, None, ValueError, "seed must be given"),
         (X, STOCHASTIC, 0.5, TypeError, "seed must be an integer"),
         (X, STOCHASTIC, np.arange(2), TypeError, "seed must be an integer or one key"),

@@ -4,11 +4,12 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nbquant._base.patterns import matches
 from nbquant.checkpoint._gguf import mixes
 from nbquant.checkpoint._gguf.metadata import Metadata
 from nbquant.checkpoint._gguf.tensor_types import OF_DTYPE
 from nbquant.checkpoint._gguf_request import GgufRequest
-from nbquant.checkpoint._tensor import Tensor, matches
+from nbquant.checkpoint._tensor import Tensor
 
 
 @dataclass(frozen=True)

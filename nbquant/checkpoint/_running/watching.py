@@ -76,7 +76,7 @@ class Watcher(TorchFunctionMode):
             self.inputs |= dict.fromkeys(names, inputs)
         own = self.inputs[names[0]].observer
         if own and own is not repeated:
-            self._last = x, x._version, own.update(x.to(_workplace(x)))  # noqa: SLF001
+            self._last = x, x._version, own.update(x.to(_workplace(x)))
 
     def _observer_if_repeated(self, x: torch.Tensor) -> nq.InputObserver | None:
         """Layers that multiply one input in turn, as q, k and v do, share its Hessian."""
@@ -84,7 +84,7 @@ class Watcher(TorchFunctionMode):
             return None
         last, version, observer = self._last
         is_same = _memory(x) == _memory(last) and x.shape[-1] == last.shape[-1]
-        return observer if is_same and x._version == version else None  # noqa: SLF001
+        return observer if is_same and x._version == version else None
 
 
 def matrices_of(filling: Filling, values: torch.Tensor) -> Iterator[tuple[list[str], torch.Tensor]]:

@@ -40,6 +40,11 @@ class Multiplier(Static):
         return _FLOAT_CHUNK
 
     @property
+    def group(self) -> int:
+        """The inputs that share a scale, if they are quantized."""
+        return STEP
+
+    @property
     def depth(self) -> int:
         """The columns in a word."""
         return 1
@@ -97,7 +102,7 @@ def _quantized(x: Lanes) -> tuple[Lanes, Lanes]:
 class Floats(Multiplier):
     """Its operands are the weight's values."""
 
-    #: If so, inputs are rounded as for `Bytes`, in groups of `STEP`.
+    #: If so, inputs are rounded as for `Bytes`.
     quantizes: bool
     #: If so, the operands lack their scale, which saves a product for each.
     scales_sums: bool
@@ -154,6 +159,10 @@ class Bytes(Multiplier):
     @property
     def chunk(self) -> int:
         return max(self.span, _BYTE_CHUNK)
+
+    @property
+    def group(self) -> int:
+        return self.span
 
     @property
     def depth(self) -> int:

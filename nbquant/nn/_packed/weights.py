@@ -62,7 +62,7 @@ class Arrangement:
         """The data of a weight."""
         data = aligned_empty((self.nbytes,), UINT8, smallest=0)
         data[:] = 0
-        self._write(data, weight)
+        self.write(data, weight)
         return data
 
     def restored(self, data: np.ndarray) -> Any:
@@ -73,7 +73,8 @@ class Arrangement:
         """`matrix`, with a slot for any array."""
         return self.matrix
 
-    def _write(self, data: np.ndarray, weight: Any) -> None:
+    def write(self, data: np.ndarray, weight: Any) -> None:
+        """`data` starts as zeros."""
         raise NotImplementedError
 
     def _field(self, count: int, dtype: np.dtype) -> Field:
@@ -146,7 +147,7 @@ class Form(NamedTuple):
 
 class ForQParams(Arrangement):
     def __init__(self, shape: Shape, form: Form, panel: int = PANEL) -> None:
-        self._form, format = form, form.rule.format
+        self.form, format = form, form.rule.format
         super().__init__(shape, format.bits, isinstance(format, Int), panel)
         self._scale_shape = grid_of(shape, form.granularity).scale_shape
         # Inverting the sign bit puts the lowest integer at 0.
@@ -174,7 +175,7 @@ class ForQParams(Arrangement):
         )
 
     def planned(self, planner: Planner) -> Matrix:
-        operands = self._form.rule.operands(planner, FLOAT32)
+        operands = self.form.rule.operands(planner, FLOAT32)
         return self.matrix._replace(numbers=self.matrix.numbers._replace(operands=operands))
 
     def _per_block(self, dtype: np.dtype, band: int | None) -> Field:
@@ -182,7 +183,7 @@ class ForQParams(Arrangement):
         size = math.prod(self._scale_shape)
         return Field(self._room, 1, size, dtype) if band else self._field(size // self._rows, dtype)
 
-    def _write(self, data: np.ndarray, weight: Packed[np.ndarray]) -> None:
+    def write(self, data: np.ndarray, weight: Packed[np.ndarray]) -> None:
         (format, scale, zero), options = scaling_of(weight.qparams).arguments()
         for start, rows in self._slabs():
             codes = unpack(weight.data[start : start + rows], format.bits, self._columns)
@@ -199,7 +200,7 @@ class ForQParams(Arrangement):
             self._tensor.of(data)[:] = options["tensor_scale"]
 
     def restored(self, data: np.ndarray) -> Packed:
-        form, format = self._form, self._form.rule.format
+        form, format = self.form, self.form.rule.format
         packed = np.empty((self._rows, packed_bytes(self._columns, format.bits)), UINT8)
         for start, rows in self._slabs():
             codes = self._planes.read(data, start, rows) ^ self._flipped
@@ -246,7 +247,7 @@ class _ForLayout(Arrangement):
         regions = tuple(field.region for field in self._header.values())
         self._complete(self._decoder, Headers(blocks, regions))
 
-    def _write(self, data: np.ndarray, weight: np.ndarray) -> None:
+    def write(self, data: np.ndarray, weight: np.ndarray) -> None:
         for start, rows in self._slabs():
             records = np.ascontiguousarray(weight[start : start + rows]).view(self._record)
             for name, field in self._header.items():

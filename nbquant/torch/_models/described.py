@@ -1,0 +1,42 @@
+"""Keeps codes from being loaded into a module that would read them otherwise."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbquant._base.printable import printable
+
+
+class Described(nn.Module):
+    """Its `state_dict` has `description`, a text in UTF-8, which a loaded state must share."""
+
+    def _describe(self, text: str) -> None:
+        self._description = text
+        self.register_buffer(
+            "description", torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        )
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        stored = state_dict.get(f"{prefix}description")
+        if isinstance(stored, torch.Tensor) and not stored.is_meta:
+            text = stored.flatten()[:64_000].to("cpu", torch.uint8).numpy().tobytes()
+            if text != self._description.encode():
+                error_msgs.append(
+                    f"{prefix[:-1] or 'the module'} holds {self._description}, but the state has "
+                    f"{printable(text.decode(errors='replace'))}: quantize the model in the way "
+                    "that the saved one was"
+                )
+                return
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
