@@ -155,7 +155,7 @@ def test_stochastic_rounding_follows_the_seed_or_torchs_generator(compiled):
     [
         ((np.ones(3), STOCHASTIC), "x must be a Tensor"),
         ((torch.ones(3, dtype=torch.int8), STOCHASTIC), "x must be a tensor of float16"),
-        ((torch.ones(3), nq.NF4), "qp must be a QParams"),
+        ((torch.ones(3), nq.nf4), "qp must be a QParams or a Scheme"),
     ],
 )
 def test_bad_arguments(arguments, message):

@@ -1,0 +1,1 @@
+"""Whole torch models beside torch.ao: `python -m benchmarks.torch_models`."""
