@@ -39,6 +39,8 @@ class Slot:
     dtype: Any = None
     #: If so, it has one axis, whose length in later calls is only near this one.
     is_ragged: bool = False
+    #: If so, its value on the host is no array, but the address of one.
+    is_address: bool = False
 
     @property
     def size(self) -> int:
@@ -46,7 +48,7 @@ class Slot:
 
     def view(self, dtype: np.dtype) -> Slot:
         """For kernels alone, as another dtype of the same size."""
-        return Slot(self.index, self.shape, dtype)
+        return Slot(self.index, self.shape, dtype, is_address=self.is_address)
 
 
 class Planner(ABC):

@@ -79,7 +79,7 @@ class Torch(Library):
             for dtype in shared
         }
         self._exports = {dtype: (unsigned(dtype), getattr(torch, dtype.name)) for dtype in shared}
-        self._device = _TorchHost(self._export)
+        self.host = _TorchHost(self._export)
 
     def take(self, name: str, value: Any) -> tuple[Device, Array]:
         if not self._checks.is_intercepted():
@@ -119,7 +119,7 @@ class Torch(Library):
             array = np.from_dlpack(dlpack.Offer(capsule))  # type: ignore[arg-type]
         except (BufferError, RuntimeError) as error:
             raise TypeError(f"{name} must be a tensor of numbers, not {dtype}: {error}") from None
-        return self._device, array if own is None else array.view(own)
+        return self.host, array if own is None else array.view(own)
 
     def take_out(self, out: Any) -> tuple[Device, Array]:
         torch, taken = self._torch, self.take("out", out)

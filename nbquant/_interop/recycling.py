@@ -14,7 +14,7 @@ from nbquant._base.dtypes import UINT8
 from nbquant._base.switches import REUSE_MEMORY
 from nbquant.cpu._caches import aligned_empty
 
-_SMALLEST = 1 << 20
+SMALLEST_RECYCLED = 1 << 20
 #: The most memory that is kept for reuse.
 _KEPT_BYTES = 64 << 20
 
@@ -25,7 +25,7 @@ _idle: dict[int, np.ndarray] = {}
 
 def recycled_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
-    if not (REUSE_MEMORY and _SMALLEST <= size <= _KEPT_BYTES):
+    if not (REUSE_MEMORY and SMALLEST_RECYCLED <= size <= _KEPT_BYTES):
         return aligned_empty(shape, dtype)
     block = _claim(size)
     # Views keep `loan` alive, not just `block`, because its own base is not an array.

@@ -6,6 +6,7 @@ A template is a frame that was made beforehand, and lacks only the values of a c
 import array
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
@@ -23,20 +24,21 @@ _MISMATCH = "an nbquant routine was given other operands than it was prepared fo
 
 
 def template_of(frame: Stage) -> bytes:
-    """The number of cells, and each cell after the index of its value, or 0 if it is constant."""
+    """The number of cells, and each cell after the index of its value, or 0 if it is constant.
+
+    An array is a constant too, so whoever keeps the template must keep that.
+    """
     words = [len(frame)]
     for item in frame:
-        if type(item) is not Slot:
+        if type(item) is np.ndarray:
+            words += (0, item.ctypes.data, item.size, item.itemsize)
+        elif type(item) is not Slot:
             words += (0, item, 0, 0)
         elif item.dtype is None:
             words += (item.index, 0, *_NOT_AN_ARRAY)
         else:
-            words += (
-                item.index,
-                0,
-                _ANY_SIZE if item.is_ragged else item.size,
-                item.dtype.itemsize,
-            )
+            size = _ANY_SIZE if item.is_ragged else item.size
+            words += (item.index, item.is_address, size, item.dtype.itemsize)
     return array.array("q", words).tobytes()
 
 
@@ -96,6 +98,9 @@ def frame_address(typing_context: Any, template: Any, values: Any) -> Any:
                 builder.store(word, place)
             with builder.if_then(builder.icmp_signed("!=", index, WORD(0))):
                 word, size, itemsize = map(builder.load, _cell(builder, given, index))
+                is_address = builder.icmp_signed("!=", planned[0], WORD(0))
+                size = builder.select(is_address, planned[1], size)
+                itemsize = builder.select(is_address, planned[2], itemsize)
                 is_ragged = builder.icmp_signed("==", planned[1], WORD(_ANY_SIZE))
                 expected = builder.select(is_ragged, size, planned[1]), planned[2]
                 differences = map(builder.xor, (size, itemsize), expected)

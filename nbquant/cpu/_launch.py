@@ -45,9 +45,11 @@ def launch(tasks: int, work: int, *stages: Stage) -> None:
 
 
 def plan_launch(planner: Planner, tasks: int, work: int, *stages: Stage) -> None:
-    """`launch`, for stages that have slots in place of arrays."""
+    """`launch`, for stages that have slots in place of all arrays but those that never change."""
     frame = _frame_of(stages)
-    planner.act(_launcher(template_of(frame), frame[0], tasks, work))
+    action: Any = _launcher(template_of(frame), frame[0], tasks, work)
+    action.arrays = [item for item in frame if type(item) is np.ndarray]
+    planner.act(action)
 
 
 def _frame_of(stages: tuple[Stage, ...]) -> Stage:

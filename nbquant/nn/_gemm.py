@@ -14,18 +14,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbquant._backend.planner import Planner, Slot
 from nbquant._base.blocks import Shape
 from nbquant._base.dtypes import INT8, INT16, INT32
 from nbquant._lanes import Buffer, Lanes, scratch, traced
 from nbquant.cpu._caches import aligned_empty
 from nbquant.cpu._compiler import Flat, bind, never_inline, subroutine
-from nbquant.cpu._launch import launch, thread_limit
+from nbquant.cpu._launch import launch, plan_launch, thread_limit
 from nbquant.cpu._target import CACHE_LINE
 from nbquant.nn import _depthwise, _sums, _tiles
 from nbquant.nn._output import OutputStage
 from nbquant.nn._patches import CHUNK, gather, sum_rows
 from nbquant.nn._tiles import DenseTile, DepthwiseTile, Tile
 from nbquant.nn._window import Window
+from nbquant.nn._workspace import plan_workspace
 
 #: The size of a block of gathered rows, which every panel reuses from the second-level cache.
 _BLOCK_BYTES = 1 << 17
@@ -110,6 +112,21 @@ class Panels:
         patches = np.empty(plan.patch_size, self.patch_dtype)
         arrays = (image, self.data, patches, weight_zero, stage, out)
         launch(plan.tasks, plan.work, bind(_multiply, plan.operands, *arrays))
+
+    def plan(
+        self,
+        planner: Planner,
+        image: tuple[Slot, int, int],
+        window: Window,
+        weight_zero: np.ndarray | None,
+        stage: OutputStage,
+        out: Slot,
+    ) -> None:
+        """`multiply`, for weights that are not depthwise, and an `out` that is not empty."""
+        plan = _plan(self.tile, self.shape, self.patch_dtype, window, out.size, thread_limit())
+        patches = plan_workspace(planner, "patches", plan.patch_size, self.patch_dtype)
+        arrays = (image, self.data, patches, weight_zero, stage, out)
+        plan_launch(planner, plan.tasks, plan.work, bind(_multiply, plan.operands, *arrays))
 
 
 class _Tasks(NamedTuple):

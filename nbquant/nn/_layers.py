@@ -5,12 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, overload
 
 import numpy as np
 
-from nbquant._base.blocks import Shape
 from nbquant._base.dtypes import INT8, UINT8
 from nbquant._base.eager import eager
 from nbquant._base.typing import ArrayT, ImageLayout, Operand, Requantization
@@ -18,7 +16,7 @@ from nbquant._ops.quantized import Quantized
 from nbquant._values.qparams import QParams, scaling_of
 from nbquant.nn import _images, _operands
 from nbquant.nn._operands import Activation, Weight
-from nbquant.nn._product import BARE_SUMS, Goal, Product
+from nbquant.nn._product import BARE_SUMS, Goal, Product, filter_product
 from nbquant.nn._window import POINT, Padding, Pair, Sliding, checked_filters
 
 
@@ -170,20 +168,14 @@ class QConv2d(_Layer):
         self._inputs, self._qparams = depth * groups, copy.copy(weight[1])
         self._sliding = Sliding.checked((height, width), stride, padding, dilation)
         self._layout = _images.checked_layout(layout)
-        matrices = filters.codes.transpose(0, 2, 3, 1).reshape(groups, -1, height * width * depth)
-        depthwise = self._inputs == self._outputs == groups
-        self._product = Product(filters._replace(codes=matrices), bias, requantization, depthwise)
+        self._product = filter_product(filters, groups, bias, requantization)
 
-    def _apply(self, x: Activation, goal: Goal, allocate: Any = None) -> np.ndarray:
+    def _apply(self, x: Activation, goal: Goal) -> np.ndarray:
         images = _images.as_images("x", x.codes, self._layout, self._inputs)
         window = self._sliding.over("x", images.shape[2:])
         run = functools.partial(self._product.run, self._product.stage(x.affine, goal), x.affine)
         shape = (len(images), self._outputs, *window.positions)
-        y = (
-            allocate(shape)
-            if allocate
-            else _images.result_for(images, self._layout, shape, goal.dtype)
-        )
+        y = _images.result_for(images, self._layout, shape, goal.dtype)
         _images.slide(run, images, y, window)
         return _images.in_layout(y, self._layout)
 
@@ -209,13 +201,6 @@ class QConv2d(_Layer):
             f"padding={padding or 'same'!r}, dilation={dilation}, groups={self._groups}, "
             f"layout={self._layout!r})"
         )
-
-
-def convolve_into(
-    allocate: Callable[[Shape], np.ndarray], layer: QConv2d, x: Activation
-) -> np.ndarray:
-    """The layer's floats, in an array of the caller's, which may have either memory order."""
-    return layer._apply(x, Goal(), allocate)  # noqa: SLF001
 
 
 @overload

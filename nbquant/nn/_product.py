@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbquant._backend.planner import Planner, Slot
 from nbquant._base import checks
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, INT8, INT16, INT32, INT64, INTEGERS, UINT8
 from nbquant._ops.quantized import Quantized
@@ -72,6 +73,10 @@ class Product:
     # The private names are in the pickles of version 0.1.0.
     bias = property(operator.attrgetter("_bias"))
     requantization = property(operator.attrgetter("_requantization"))
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self._panels.depthwise
 
     @property
     def nbytes(self) -> int:
@@ -134,6 +139,22 @@ class Product:
         image = (codes.view(UINT8), abs(lift), x.zero + lift)
         out = out.view(UINT8) if out.itemsize == 1 else out
         self._panels.multiply(image, window, self._zero, stage, out)
+
+    def plan(self, planner: Planner, x: Affine, codes: Slot, out: Slot, window: Window) -> None:
+        """`run`, for floats from a product that is not depthwise."""
+        lift = self._lift(x)
+        image = (codes.view(UINT8), abs(lift), x.zero + lift)
+        self._panels.plan(planner, image, window, self._zero, self.stage(x, Goal()), out)
+
+
+def filter_product(
+    filters: _operands.Weight, groups: int, bias: Any, requantization: Any
+) -> Product:
+    """For a convolution's codes, of shape `(outputs, inputs / groups, height, width)`."""
+    outputs, depth, height, width = filters.codes.shape
+    matrices = filters.codes.transpose(0, 2, 3, 1).reshape(groups, -1, height * width * depth)
+    is_depthwise = depth == 1 and outputs == groups
+    return Product(filters._replace(codes=matrices), bias, requantization, is_depthwise)
 
 
 def _checked_bias(value: Any, channels: int) -> np.ndarray:

@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 
+from nbquant._backend.planner import Planner, Slot
 from nbquant._base.dtypes import UINT8
 from nbquant._base.switches import REUSE_MEMORY
 
@@ -25,3 +26,9 @@ def workspace(purpose: str, size: int, dtype: np.dtype) -> np.ndarray:
         memory = np.empty(length, UINT8)
         setattr(_KEPT, purpose, memory)
     return memory[:length].view(dtype)
+
+
+def plan_workspace(planner: Planner, purpose: str, size: int, dtype: np.dtype) -> Slot:
+    if size * dtype.itemsize < _SMALLEST_KEPT:
+        return planner.act(lambda _: np.empty(size, dtype), (size,), dtype)
+    return planner.act(lambda _: workspace(purpose, size, dtype), (size,), dtype)

@@ -3,16 +3,22 @@
 The dispatcher and a backward pass in Python take ten times as long as a small call.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from nbquant._backend.device import Device
 from nbquant._backend.job import Array
+from nbquant._base.blocks import Order, Shape
 from nbquant._base.eager import is_compiled
 from nbquant._interop.frameworks import torch_library
+from nbquant._interop.recycling import SMALLEST_RECYCLED
 
 _LIBRARY = torch_library()
 #: Beyond this, the two passes of `torch.where` cost more than they save.
@@ -40,6 +46,28 @@ def direct_view(x: Tensor) -> tuple[Device, Array, bool] | None:
         return None
     taken = _LIBRARY.take_contiguous(x)
     return None if taken is None else (*taken, needs_gradient)
+
+
+def address_of(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> int:
+    """Where its values lie on the host, if they are dense in that layout. Otherwise 0."""
+    try:
+        storage = tensor.untyped_storage()
+        if not (tensor.is_cpu and tensor.is_contiguous(memory_format=layout)) or tensor.is_neg():
+            return 0
+        start, address = storage.data_ptr(), tensor.data_ptr()
+        return address if start and address + tensor.nbytes <= start + storage.nbytes() else 0
+    except RuntimeError:
+        return 0  # It has no storage, or no strides.
+
+
+def allocator(shape: Shape, dtype: np.dtype, order: Order = None) -> Callable[[], Tensor]:
+    """Of uninitialized results on the host."""
+    if math.prod(shape) * dtype.itemsize >= SMALLEST_RECYCLED:
+        return lambda: _LIBRARY.host.export(_LIBRARY.host.empty(shape, dtype, order))
+    like = _LIBRARY.host.export(_LIBRARY.host.empty(shape, dtype, order))
+    return functools.partial(
+        torch.empty_strided, shape, like.stride(), dtype=like.dtype, device=like.device
+    )
 
 
 def straight_through(x: Tensor, device: Device, y: Array, mask: Array | None = None) -> Any:

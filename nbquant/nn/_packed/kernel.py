@@ -28,7 +28,7 @@ from nbquant.nn._packed.multipliers import Multiplier, multiplier_for
 from nbquant.nn._packed.planes import STEP
 from nbquant.nn._packed.regions import with_buffers
 from nbquant.nn._packed.weights import Arrangement
-from nbquant.nn._workspace import workspace
+from nbquant.nn._workspace import plan_workspace
 
 #: The most rows that stream the weights, and the most in a block.
 _FEW_ROWS, _MOST_ROWS = 4, 144
@@ -62,7 +62,7 @@ class Product:
     """`x @ weight.T + bias`, for any weight of an arrangement. Get one from `product_for`."""
 
     def __init__(self, arrangement: Arrangement, quantizes: bool, path: DotProduct) -> None:
-        self.arrangement, self.path = arrangement, path
+        self.arrangement, self._path = arrangement, path
         self.multiplier = multiplier_for(arrangement.matrix.decoder.coding, quantizes, path)
 
     def run(
@@ -70,6 +70,25 @@ class Product:
     ) -> np.ndarray:
         """`data` and `bias` are dense."""
         return device.perform(_plan, (self, None if bias is None else bias.dtype), x, data, bias)
+
+    def plan(self, planner: Planner, x: Slot, data: Slot, bias: Slot | None, y: Slot) -> None:
+        """Fills `y`. All are dense."""
+        if not y.size:
+            return
+        matrix, multiplier = self.arrangement.matrix, self.multiplier
+        rows, columns = y.size // matrix.rows, matrix.columns
+        tile = PackedTile.for_rows(rows, multiplier, self._path)
+        tiles, panels = math.ceil(rows / tile.rows), math.ceil(matrix.rows / PANEL)
+        row_parts, panel_parts = _sums.split(tiles, panels, thread_limit())
+        row_words = math.ceil(columns / multiplier.chunk) * multiplier.record
+        most_tiles = max(min(_BLOCK_BYTES // (4 * row_words + 1), _MOST_ROWS) // tile.rows, 1)
+        own_tiles = math.ceil(tiles / row_parts)
+        block = math.ceil(own_tiles / math.ceil(own_tiles / most_tiles)) * tile.rows
+        tasks, share = row_parts * panel_parts, block * row_words
+        memory = plan_workspace(planner, "records", tasks * share, FLOAT32)
+        split = tile, rows, row_parts, panel_parts, block, share
+        stage = bind(_multiply, split, (matrix, data, bias), x, y, memory)
+        plan_launch(planner, tasks, y.size * (1 + columns // 4), stage)
 
 
 _shared_product = functools.lru_cache(maxsize=1024)(Product)
@@ -81,26 +100,9 @@ def product_for(arrangement: Arrangement, quantizes: bool) -> Product:
 
 
 def _plan(planner: Planner, product: Product, _: Any, x: Slot, data: Slot, bias: Slot) -> Slot:
-    matrix, multiplier = product.arrangement.planned(planner), product.multiplier
-    rows, outputs, columns = math.prod(x.shape[:-1]), matrix.rows, matrix.columns
+    (x, order), outputs = planner.source(x), product.arrangement.shape[0]
     y = planner.empty((*x.shape[:-1], outputs), x.dtype)
-    if not y.size:
-        return y
-    dense, order = planner.source(x)
-    x = dense if order is None else planner.dense(dense)
-    tile = PackedTile.for_rows(rows, multiplier, product.path)
-    tiles, panels = math.ceil(rows / tile.rows), math.ceil(outputs / PANEL)
-    row_parts, panel_parts = _sums.split(tiles, panels, thread_limit())
-    row_words = math.ceil(columns / multiplier.chunk) * multiplier.record
-    most_tiles = max(min(_BLOCK_BYTES // (4 * row_words + 1), _MOST_ROWS) // tile.rows, 1)
-    own_tiles = math.ceil(tiles / row_parts)
-    block = math.ceil(own_tiles / math.ceil(own_tiles / most_tiles)) * tile.rows
-    tasks, share = row_parts * panel_parts, block * row_words
-    words = tasks * share
-    memory = planner.act(lambda _: workspace("records", words, FLOAT32), (words,), FLOAT32)
-    split = tile, rows, row_parts, panel_parts, block, share
-    stage = bind(_multiply, split, (matrix, data, bias), x, y, memory)
-    plan_launch(planner, tasks, y.size * (1 + columns // 4), stage)
+    product.plan(planner, x if order is None else planner.dense(x), data, bias, y)
     return y
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant._backend.planner import Planner
 from nbquant._base.blocks import Granularity, Shape, grid_of
 from nbquant._base.dtypes import FLOAT32, INT8, UINT8
 from nbquant._base.formats import Codebook, Int
@@ -68,10 +67,6 @@ class Arrangement:
     def restored(self, data: np.ndarray) -> Any:
         """A copy of the weight, in a form that `arranged_weight` takes."""
         raise NotImplementedError
-
-    def planned(self, planner: Planner) -> Matrix:
-        """`matrix`, with a slot for any array."""
-        return self.matrix
 
     def write(self, data: np.ndarray, weight: Any) -> None:
         """`data` starts as zeros."""
@@ -173,10 +168,6 @@ class ForQParams(Arrangement):
         self._complete(
             ByQParams(form.rule.method.outline, coding, form.scale_format, band), numbers
         )
-
-    def planned(self, planner: Planner) -> Matrix:
-        operands = self.form.rule.operands(planner, FLOAT32)
-        return self.matrix._replace(numbers=self.matrix.numbers._replace(operands=operands))
 
     def _per_block(self, dtype: np.dtype, band: int | None) -> Field:
         """Numbers that rows share are a plain matrix, which is a field of one row."""

@@ -2,21 +2,23 @@
 
 import functools
 import json
+import weakref
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
+from nbquant._base.blocks import Shape
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32
-from nbquant._ops.apply import apply_step
 from nbquant._ops.quantized import Quantized
 from nbquant._values.descriptions import fields_of, settings_from
-from nbquant._values.qparams import QParams, scaling_of
-from nbquant._values.scaling import Scaling
-from nbquant.nn import _operands
-from nbquant.nn._layers import QConv2d, convolve_into
+from nbquant._values.qparams import QParams
+from nbquant.nn._operands import host_array
+from nbquant.nn._static import StaticConvolution
 from nbquant.torch import _ops
+from nbquant.torch._direct import address_of, allocator
 from nbquant.torch._registration import batching_of, derivatives_of, operator, shapes_of
 from nbquant.torch._transforms import Gradients, masked, one_by_one, only_first
 
@@ -41,39 +43,62 @@ def _options(text: str) -> Options:
     return Options(**fields_of(text))
 
 
-class _Ready(NamedTuple):
-    #: What the buffers were when the rest was made.
-    stamp: Any
-    layer: QConv2d
-    scaling: Scaling
-    affine: _operands.Affine
+class _Ready:
+    """A layer as the kernels take it, which depends on the CPU, and so cannot be its buffers."""
+
+    def __init__(self, text: str, buffers: tuple[Tensor, ...]) -> None:
+        self.stamp, options = _stamp(text, buffers), _options(text)
+        codes, scale, zero, bias, *numbers = (host_array("a buffer", each)[1] for each in buffers)
+        weight = Quantized(_with_four_axes(codes), QParams(codes.dtype, scale, zero, axis=0))
+        rule, _ = settings_from(options.input)
+        qparams = QParams(rule.format, *numbers, **rule.options)
+        self._layer = StaticConvolution(weight, bias, qparams, options.groups, *options[:3])
+        self._order = (0, 2, 3, 1) if options.channels_last else None
+        self._routines: dict[Shape, tuple[Callable[[], Tensor], Any]] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        address = x.dtype == torch.float32 and address_of(x, torch.channels_last)
+        images = None if address else host_array("x", x, COMPUTE_DTYPE)[1]
+        allocate, routine = self._routines.get(x.shape) or self._prepare(tuple(x.shape))
+        y = allocate()
+        if address and routine:
+            routine(address, y.data_ptr())
+        else:
+            self._layer.run(
+                host_array("x", x)[1] if images is None else images, host_array("y", y)[1]
+            )
+        return y
+
+    def _prepare(self, shape: Shape) -> tuple[Callable[[], Tensor], Any]:
+        if len(self._routines) >= _MOST_SHAPES:
+            self._routines.clear()
+        allocate = allocator(self._layer.result_shape(shape), FLOAT32, self._order)
+        self._routines[shape] = result = allocate, self._order and self._layer.on_addresses(shape)
+        return result
 
 
-#: By the tensor of codes. The order in which the kernels read them depends on the CPU.
-_READY = WeakIdKeyDictionary()
+_MOST_SHAPES = 64
+#: By the `id` of the codes, for as long as they live.
+_READY: dict[int, _Ready | None] = {}
+_VERSION = attrgetter("_version")
+
+
+def _stamp(text: str, buffers: tuple[Tensor, ...]) -> list[Any]:
+    """It changes whenever torch changes a buffer."""
+    try:
+        versions = list(map(_VERSION, buffers))
+    except RuntimeError:
+        versions = []  # Tensors that were made in inference mode have none.
+    return [text, *map(Tensor.data_ptr, buffers), *versions]
 
 
 def forget(codes: Tensor) -> None:
-    _READY.pop(codes, None)
+    if id(codes) in _READY:
+        _READY[id(codes)] = None
 
 
-def _ready(text: str, *buffers: Tensor) -> _Ready:
-    stamp = text, [(t.data_ptr(), t.is_inference() or t._version) for t in buffers]
-    ready = _READY.get(buffers[0])
-    if ready is None or ready.stamp != stamp:
-        options = _options(text)
-        codes, scale, zero, bias, *numbers = (
-            _operands.host_array("a buffer", t)[1] for t in buffers
-        )
-        weight = Quantized(
-            codes.reshape(*codes.shape[:2], *(1, 1, *codes.shape[2:])[-2:]),
-            QParams(codes.dtype, scale, zero, axis=0),
-        )
-        layer = QConv2d(weight, bias, **dict(zip(options._fields[:4], options, strict=False)))
-        rule, _ = settings_from(options.input)
-        qp = QParams(rule.format, *numbers, **rule.options)
-        ready = _READY[buffers[0]] = _Ready(stamp, layer, scaling_of(qp), _operands.affine("x", qp))
-    return ready
+def _with_four_axes(weight: Any) -> Any:
+    return weight.reshape(*weight.shape[:2], *(1, 1, *weight.shape[2:])[-2:])
 
 
 def int8_conv2d(
@@ -87,16 +112,13 @@ def int8_conv2d(
     options: str,
 ) -> Tensor:
     """`codes` may lack its third axis, or its last two. The result is float32."""
-    _, layer, scaling, affine = _ready(
-        options, codes, scale, zero_point, bias, input_scale, input_zero_point
-    )
-    device, images = _operands.host_array("x", x, COMPUTE_DTYPE)
-    rounded = apply_step(scaling.rule.quantize, scaling, device, images, None, affine.format.dtype)
-    order = (0, 2, 3, 1) if _options(options).channels_last else None
-    allocate = functools.partial(device.empty, dtype=FLOAT32, order=order)
-    return device.export(
-        convolve_into(allocate, layer, _operands.Activation(device, rounded, affine))
-    )
+    buffers = codes, scale, zero_point, bias, input_scale, input_zero_point
+    ready = _READY.get(id(codes))
+    if ready is None or ready.stamp != _stamp(options, buffers):
+        if id(codes) not in _READY:
+            weakref.finalize(codes, _READY.pop, id(codes), None)
+        ready = _READY[id(codes)] = _Ready(options, buffers)
+    return ready(x)
 
 
 conv2d = operator(int8_conv2d)
@@ -105,11 +127,6 @@ conv2d = operator(int8_conv2d)
 def weight_values(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     rows = (codes.flatten(1).float() - zero_point[:, None]) * scale[:, None]
     return rows.reshape(codes.shape)
-
-
-def _filters(*weight: Tensor) -> Tensor:
-    values = weight_values(*weight)
-    return values.reshape(*values.shape[:2], *(1, 1, *values.shape[2:])[-2:])
 
 
 @shapes_of(conv2d)
@@ -158,7 +175,7 @@ def _linearized(ctx: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The input, the weight's values, and where the input was in range."""
     x, *weight, _, scale, zero_point = (tensor.detach() for tensor in ctx.saved_tensors)
     _, mask = _ops.fake_quantize_with_mask(x, scale, zero_point, None, ctx.options.input, None)
-    return x, _filters(*weight), mask
+    return x, _with_four_axes(weight_values(*weight)), mask
 
 
 @batching_of(conv2d)

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,15 +17,16 @@ from nbquant._values.descriptions import fields_of, format_fields, format_from
 from nbquant._values.qparams import SCALE_FORMATS
 from nbquant._values.rule import checked_rule
 from nbquant._values.scheme import Scheme, recipe_of
+from nbquant.cpu._addresses import on_addresses
 from nbquant.nn._operands import check_features, host_array
 from nbquant.nn._packed import lookup
 from nbquant.nn._packed.fields import PANEL
 from nbquant.nn._packed.kernel import Product, product_for
 from nbquant.nn._packed.weights import Form, ForQParams, for_qparams
+from nbquant.torch._direct import address_of, allocator
 from nbquant.torch._registration import batching_of, derivatives_of, operator, shapes_of
 from nbquant.torch._transforms import Gradients, one_by_one, only_first
 
-#: In the order of the arrays' own dtypes.
 FLOATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 _FLOATS, _INDICES = tuple(FLOATS.values()), (INT64, INT32)
 
@@ -83,9 +86,39 @@ def data_of(tensor: Tensor, size: int) -> np.ndarray:
     return vector("packed_weight", tensor, size, (UINT8,))
 
 
+@functools.lru_cache(maxsize=4096)
+def _linear_routine(
+    description: str, quantizes: bool, shape: Shape, dtype: torch.dtype, *constants: Any
+) -> tuple[Callable[[], Tensor], Callable[..., None]] | None:
+    """What allocates a result, and what fills it. None for operands that must be refused."""
+    product, (*data_form, bias_form) = _product_for(description, quantizes), constants
+    (outputs, inputs), size = product.arrangement.shape, product.arrangement.nbytes
+    has_weight = data_form == [(size,), torch.uint8]
+    has_bias = not bias_form or (bias_form[0] == (outputs,) and bias_form[1] in FLOATS)
+    if not (has_weight and has_bias and dtype in FLOATS and shape[-1:] == (inputs,)):
+        return None
+    result, own = (*shape[:-1], outputs), FLOATS[dtype]
+    bias = (outputs, FLOATS[bias_form[1]]) if bias_form else None
+    arrays = (math.prod(shape), own), (size, UINT8), bias, (math.prod(result), own)
+    return allocator(result, own), on_addresses(product.plan, *arrays)
+
+
 def packed_linear(
     x: Tensor, data: Tensor, bias: Tensor | None, description: str, quantizes: bool
 ) -> Tensor:
+    addresses = address_of(x), address_of(data), None if bias is None else address_of(bias)
+    if 0 not in addresses and not x.is_nested:
+        forms = (
+            x.shape,
+            x.dtype,
+            data.shape,
+            data.dtype,
+            bias is not None and (bias.shape, bias.dtype),
+        )
+        if routine := _linear_routine(description, quantizes, *forms):
+            y = routine[0]()
+            routine[1](*addresses, y.data_ptr())
+            return y
     product, (device, rows) = _product_for(description, quantizes), host_array("x", x, _FLOATS)
     shape, size = product.arrangement.shape, product.arrangement.nbytes
     check_features(rows.shape, shape)
