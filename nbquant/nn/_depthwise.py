@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbquant._backend.job import Array
 from nbquant.cpu._compiler import Flat, bind, never_inline, subroutine
-from nbquant.cpu._launch import launch
+from nbquant.cpu._launch import thread_limit
 from nbquant.cpu._target import CACHE_LINE
 from nbquant.nn import _sums
 from nbquant.nn._output import OutputStage
 from nbquant.nn._patches import CHUNK, copy_line
+from nbquant.nn._runners import Runner
 from nbquant.nn._tiles import Tile
 from nbquant.nn._window import Span, Window
 
@@ -46,16 +48,17 @@ def convolve(
     tile: Tile,
     panels: np.ndarray,
     channels: int,
-    image: tuple[np.ndarray, int, int],
+    image: tuple[Array, int, int],
     window: Window,
     stage: OutputStage,
-    out: np.ndarray,
-    threads: int,
+    out: Array,
+    runner: Runner,
 ) -> None:
     dtype = image[0].dtype
-    tasks, size, operands = _plan(tile, channels, dtype.itemsize, window, out.size, threads)
+    tasks, size, operands = _plan(tile, channels, dtype.itemsize, window, out.size, thread_limit())
     work = out.size * (1 + window.rows.taps * window.columns.taps // 4)
-    launch(tasks, work, bind(_convolve, operands, image, panels, np.empty(size, dtype), stage, out))
+    lines = runner.workspace("patches", size, dtype)
+    runner.launch(tasks, work, bind(_convolve, operands, image, panels, lines, stage, out))
 
 
 @functools.lru_cache(maxsize=1024)

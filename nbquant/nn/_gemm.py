@@ -14,20 +14,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant._backend.planner import Planner, Slot
+from nbquant._backend.job import Array
 from nbquant._base.blocks import Shape
 from nbquant._base.dtypes import INT8, INT16, INT32
 from nbquant._lanes import Buffer, Lanes, scratch, traced
 from nbquant.cpu._caches import aligned_empty
 from nbquant.cpu._compiler import Flat, bind, never_inline, subroutine
-from nbquant.cpu._launch import launch, plan_launch, thread_limit
+from nbquant.cpu._launch import thread_limit
 from nbquant.cpu._target import CACHE_LINE
 from nbquant.nn import _depthwise, _sums, _tiles
 from nbquant.nn._output import OutputStage
 from nbquant.nn._patches import CHUNK, gather, sum_rows
+from nbquant.nn._runners import AT_ONCE, Runner
 from nbquant.nn._tiles import DenseTile, DepthwiseTile, Tile
 from nbquant.nn._window import Window
-from nbquant.nn._workspace import plan_workspace
 
 #: The size of a block of gathered rows, which every panel reuses from the second-level cache.
 _BLOCK_BYTES = 1 << 17
@@ -92,11 +92,12 @@ class Panels:
 
     def multiply(
         self,
-        image: tuple[np.ndarray, int, int],
+        image: tuple[Array, int, int],
         window: Window,
         weight_zero: np.ndarray | None,
         stage: OutputStage,
-        out: np.ndarray,
+        out: Array,
+        runner: Runner = AT_ONCE,
     ) -> None:
         """Fills the dense, interleaved `out`. For `image`, see `gather`.
 
@@ -107,26 +108,11 @@ class Panels:
         if self.depthwise:
             weights = self.data if weight_zero is None else self._centered(weight_zero)
             operands = (self.tile, weights, self.shape[1], image, window, stage, out)
-            return _depthwise.convolve(*operands, thread_limit())
+            return _depthwise.convolve(*operands, runner)
         plan = _plan(self.tile, self.shape, self.patch_dtype, window, out.size, thread_limit())
-        patches = np.empty(plan.patch_size, self.patch_dtype)
+        patches = runner.workspace("patches", plan.patch_size, self.patch_dtype)
         arrays = (image, self.data, patches, weight_zero, stage, out)
-        launch(plan.tasks, plan.work, bind(_multiply, plan.operands, *arrays))
-
-    def plan(
-        self,
-        planner: Planner,
-        image: tuple[Slot, int, int],
-        window: Window,
-        weight_zero: np.ndarray | None,
-        stage: OutputStage,
-        out: Slot,
-    ) -> None:
-        """`multiply`, for weights that are not depthwise, and an `out` that is not empty."""
-        plan = _plan(self.tile, self.shape, self.patch_dtype, window, out.size, thread_limit())
-        patches = plan_workspace(planner, "patches", plan.patch_size, self.patch_dtype)
-        arrays = (image, self.data, patches, weight_zero, stage, out)
-        plan_launch(planner, plan.tasks, plan.work, bind(_multiply, plan.operands, *arrays))
+        runner.launch(plan.tasks, plan.work, bind(_multiply, plan.operands, *arrays))
 
 
 class _Tasks(NamedTuple):

@@ -128,7 +128,7 @@ def copy(out: np.ndarray, images: np.ndarray, threaded: bool = True) -> None:
     target = out if fits else empty(out.shape, out.dtype, not interleaved)
     source = np.ascontiguousarray(_in_memory_order(images, interleaved), out.dtype)
     sides = (height * width, channels) if interleaved else (channels, height * width)
-    transpose(source.reshape(count, *sides), _in_memory_order(target, not interleaved), threaded)
+    transpose(source, _in_memory_order(target, not interleaved), (count, *sides), threaded)
     if not fits:
         np.copyto(out, target)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbquant._arithmetic.step import as_operand, from_operand
+from nbquant._backend.job import Array
 from nbquant._base import checks
 from nbquant._base.dtypes import FLOAT32, INT32, UINT8
 from nbquant._base.eager import eager
@@ -19,6 +20,7 @@ from nbquant.cpu._target import WIDTH
 from nbquant.nn import _images, _operands
 from nbquant.nn._operands import Activation
 from nbquant.nn._output import INT32_MAX, code_limits, nearest_code
+from nbquant.nn._runners import Runner
 from nbquant.nn._window import Padding, Pair, Sliding, Span, Window, pair, taps_inside
 
 
@@ -132,11 +134,23 @@ class _Largest(Static):
     def start(self, params: Any) -> Lanes:
         return params[1].to(UINT8)
 
-    def include(self, total: Lanes, codes: Lanes) -> Lanes:
-        return maximum(total, codes)
+    def include(self, total: Lanes, codes: Lanes, params: Any) -> Lanes:
+        return maximum(total, codes ^ params[0].to(UINT8))
 
     def finish(self, total: Lanes, covered: Lanes, params: Any) -> Lanes:
         return total ^ params[0].to(UINT8)
+
+
+@static
+class _LargestFloat(Static):
+    def start(self, params: None) -> Lanes:
+        return constant(-np.inf, FLOAT32)
+
+    def include(self, total: Lanes, values: Lanes, params: None) -> Lanes:
+        return maximum(total, values)
+
+    def finish(self, total: Lanes, covered: Lanes, params: None) -> Lanes:
+        return total
 
 
 @static
@@ -146,8 +160,8 @@ class _Mean(Static):
     def start(self, params: Any) -> Lanes:
         return constant(0, INT32)
 
-    def include(self, total: Lanes, codes: Lanes) -> Lanes:
-        return total + codes.to(INT32)
+    def include(self, total: Lanes, codes: Lanes, params: Any) -> Lanes:
+        return total + (codes ^ params[0].to(UINT8)).to(INT32)
 
     def finish(self, total: Lanes, covered: Lanes, params: Any) -> Lanes:
         _, zero, least_divisor, ratio, *limits = params
@@ -168,6 +182,12 @@ def _pool(
 def _launch(kind: Static, params: Any, x: np.ndarray, y: np.ndarray, window: Window) -> None:
     stage = bind(_pool_row, kind, params, window, x.shape[1], x.view(UINT8), y.view(UINT8))
     launch(len(y) * window.rows.positions, x.size // 4, stage)
+
+
+def pool_floats(runner: Runner, x: Array, y: Array, channels: int, window: Window) -> None:
+    """The largest in each window, for dense, interleaved float32 that has no NaN."""
+    stage = bind(_pool_row, _LargestFloat(), None, window, channels, x, y)
+    runner.launch(y.size // (channels * window.columns.positions), x.size, stage)
 
 
 def _pool_row(
@@ -220,7 +240,7 @@ def _start(kind: Any, params: Any) -> Lanes:
 
 @traced
 def _include(kind: Any, params: Any, total: Lanes, x: Buffer, read: Lanes, count: Any) -> Lanes:
-    return kind.include(total, x.load(read, _LANES, count) ^ params[0].to(UINT8))
+    return kind.include(total, x.load(read, _LANES, count), params)
 
 
 @traced

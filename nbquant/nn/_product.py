@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbquant._backend.planner import Planner, Slot
+from nbquant._backend.job import Array
 from nbquant._base import checks
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32, INT8, INT16, INT32, INT64, INTEGERS, UINT8
 from nbquant._ops.quantized import Quantized
@@ -29,6 +29,7 @@ from nbquant.nn._output import (
     per_channel,
     plain_sums,
 )
+from nbquant.nn._runners import AT_ONCE, Runner
 from nbquant.nn._window import Window
 
 
@@ -73,10 +74,6 @@ class Product:
     # The private names are in the pickles of version 0.1.0.
     bias = property(operator.attrgetter("_bias"))
     requantization = property(operator.attrgetter("_requantization"))
-
-    @property
-    def is_depthwise(self) -> bool:
-        return self._panels.depthwise
 
     @property
     def nbytes(self) -> int:
@@ -132,19 +129,19 @@ class Product:
         return output_stage(sums, self._bias, goal.out, goal.relu, self._requantization)
 
     def run(
-        self, stage: OutputStage, x: Affine, codes: np.ndarray, out: np.ndarray, window: Window
+        self,
+        stage: OutputStage,
+        x: Affine,
+        codes: Array,
+        out: Array,
+        window: Window,
+        runner: Runner = AT_ONCE,
     ) -> None:
         """`codes` and `out` are dense, with the channels of a pixel together."""
         lift = self._lift(x)
         image = (codes.view(UINT8), abs(lift), x.zero + lift)
-        out = out.view(UINT8) if out.itemsize == 1 else out
-        self._panels.multiply(image, window, self._zero, stage, out)
-
-    def plan(self, planner: Planner, x: Affine, codes: Slot, out: Slot, window: Window) -> None:
-        """`run`, for floats from a product that is not depthwise."""
-        lift = self._lift(x)
-        image = (codes.view(UINT8), abs(lift), x.zero + lift)
-        self._panels.plan(planner, image, window, self._zero, self.stage(x, Goal()), out)
+        out = out.view(UINT8) if out.dtype.itemsize == 1 else out
+        self._panels.multiply(image, window, self._zero, stage, out, runner)
 
 
 def filter_product(

@@ -4,20 +4,24 @@ from typing import Any
 
 import numpy as np
 
+from nbquant._backend.job import Array
+from nbquant._base.blocks import Shape
 from nbquant._base.dtypes import unsigned
 from nbquant._lanes import Buffer, Lanes, concatenate, constant, traced
 from nbquant.cpu._compiler import bind
-from nbquant.cpu._launch import launch, thread_limit
+from nbquant.cpu._launch import thread_limit
 from nbquant.cpu._target import WIDTH
+from nbquant.nn._runners import AT_ONCE, Runner
 
 
-def transpose(source: np.ndarray, out: np.ndarray, threaded: bool = True) -> None:
+def transpose(
+    source: Array, out: Array, shape: Shape, threaded: bool = True, runner: Runner = AT_ONCE
+) -> None:
     """Fills a dense `out` with the transposes of a dense `source`, `(count, rows, columns)`."""
-    bits = unsigned(source.dtype)
-    tasks = thread_limit()
-    stage = bind(_transpose, tasks, source.shape, source.view(bits), out.view(bits))
+    bits, tasks = unsigned(source.dtype), thread_limit()
+    stage = bind(_transpose, tasks, shape, source.view(bits), out.view(bits))
     # Below a megabyte or so, a second core spends more on fetching the data than it saves.
-    launch(tasks, threaded * source.nbytes // 16, stage)
+    runner.launch(tasks, threaded * source.size * bits.itemsize // 16, stage)
 
 
 def _transpose(task: int, tasks: int, shape: Any, source: Any, out: Any) -> None:

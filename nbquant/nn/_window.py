@@ -33,13 +33,16 @@ class Span(NamedTuple):
         """Runs of `length` positions: what each reads, what it writes, and its own span."""
         for first in range(0, self.positions, length):
             count = min(length, self.positions - first)
-            start = first * self.stride - self.before
-            stop = start + (count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-            low, high = (min(max(edge, 0), self.size) for edge in (start, stop))
-            if count == self.positions:
-                low, high = 0, self.size
-            part = self._replace(size=high - low, before=low - start, positions=count)
-            yield slice(low, high), slice(first, first + count), part
+            source, span = self.part(first, count)
+            yield source, slice(first, first + count), span
+
+    def part(self, first: int, count: int) -> tuple[slice, Span]:
+        start = first * self.stride - self.before
+        stop = start + (count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+        low, high = (min(max(edge, 0), self.size) for edge in (start, stop))
+        if count == self.positions:
+            low, high = 0, self.size
+        return slice(low, high), self._replace(size=high - low, before=low - start, positions=count)
 
 
 @helper
@@ -64,18 +67,18 @@ class Window(NamedTuple):
     def pieces(self, images: int, pixels: int) -> Iterator[tuple[Region, Region, Window]]:
         """Like `Span.parts`, for pieces of a batch that have at most `pixels` output pixels."""
         height, width = self.positions
-        together = _even(images, pixels // (height * width))
+        together = even_length(images, pixels // (height * width))
         for first, rows, columns in itertools.product(
             range(0, images, together),
-            self.rows.parts(_even(height, pixels // width)),
-            self.columns.parts(_even(width, pixels)),
+            self.rows.parts(even_length(height, pixels // width)),
+            self.columns.parts(even_length(width, pixels)),
         ):
             batch = (slice(first, first + together), slice(None))
             source, target = (*batch, rows[0], columns[0]), (*batch, rows[1], columns[1])
             yield source, target, Window(rows[2], columns[2])
 
 
-def _even(total: int, most: int) -> int:
+def even_length(total: int, most: int) -> int:
     """The length of the fewest equal parts of `total` that are no longer than `most`, or 1."""
     return -(-total // -(-total // max(most, 1))) if total else 1
 

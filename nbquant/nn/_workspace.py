@@ -8,27 +8,20 @@ import threading
 
 import numpy as np
 
-from nbquant._backend.planner import Planner, Slot
 from nbquant._base.dtypes import UINT8
 from nbquant._base.switches import REUSE_MEMORY
 
-_SMALLEST_KEPT, _LARGEST_KEPT = 1 << 16, 5 << 20
+SMALLEST_KEPT, _LARGEST_KEPT = 1 << 16, 5 << 20
 _KEPT = threading.local()
 
 
 def workspace(purpose: str, size: int, dtype: np.dtype) -> np.ndarray:
     """A flat, uninitialized array. The thread's next call for that `purpose` may overwrite it."""
     length = size * dtype.itemsize
-    if not _SMALLEST_KEPT <= length <= _LARGEST_KEPT or not REUSE_MEMORY:
+    if not SMALLEST_KEPT <= length <= _LARGEST_KEPT or not REUSE_MEMORY:
         return np.empty(size, dtype)
     memory = getattr(_KEPT, purpose, None)
     if memory is None or memory.size < length:
         memory = np.empty(length, UINT8)
         setattr(_KEPT, purpose, memory)
     return memory[:length].view(dtype)
-
-
-def plan_workspace(planner: Planner, purpose: str, size: int, dtype: np.dtype) -> Slot:
-    if size * dtype.itemsize < _SMALLEST_KEPT:
-        return planner.act(lambda _: np.empty(size, dtype), (size,), dtype)
-    return planner.act(lambda _: workspace(purpose, size, dtype), (size,), dtype)

@@ -28,7 +28,7 @@ from nbquant.nn._packed.multipliers import Multiplier, multiplier_for
 from nbquant.nn._packed.planes import STEP
 from nbquant.nn._packed.regions import with_buffers
 from nbquant.nn._packed.weights import Arrangement
-from nbquant.nn._workspace import plan_workspace
+from nbquant.nn._runners import Planned
 
 #: The most rows that stream the weights, and the most in a block.
 _FEW_ROWS, _MOST_ROWS = 4, 144
@@ -85,7 +85,7 @@ class Product:
         own_tiles = math.ceil(tiles / row_parts)
         block = math.ceil(own_tiles / math.ceil(own_tiles / most_tiles)) * tile.rows
         tasks, share = row_parts * panel_parts, block * row_words
-        memory = plan_workspace(planner, "records", tasks * share, FLOAT32)
+        memory = Planned(planner).workspace("records", tasks * share, FLOAT32)
         split = tile, rows, row_parts, panel_parts, block, share
         stage = bind(_multiply, split, (matrix, data, bias), x, y, memory)
         plan_launch(planner, tasks, y.size * (1 + columns // 4), stage)

@@ -8,7 +8,7 @@ import copy
 import inspect
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ _NORMS = nn.BatchNorm1d, nn.BatchNorm2d
 _STRIDED = ("view", "view_as", "as_strided", "stride", "numpy", "data_ptr", "is_contiguous")
 #: Those that pass no strides on.
 _UNSTRIDED = ("contiguous", "size", "dim")
+_RELUS = (nn.functional.relu, torch.relu, "relu")
 
 
 class Flow:
@@ -36,19 +37,41 @@ class Flow:
         self._read: set[nn.Module] = set()
         #: The norms whose parents could not be traced.
         self.unseen_norms: list[nn.Module] = []
-        self._explore(model)
+        self._is_whole = self._explore(model)
 
-    def norm_after(self, layer: nn.Module) -> nn.Module | None:
-        """The batch norm that alone takes this layer's results, and takes nothing else."""
-        users = [list(call.users) for call in self._calls[layer]]
-        norms = {self._modules.get(own[0]) if len(own) == 1 else None for own in users}
-        norm: Any = norms.pop() if len(norms) == 1 else None
-        kind = nn.BatchNorm2d if isinstance(layer, nn.Conv2d) else nn.BatchNorm1d
-        if not isinstance(norm, kind) or own_behaviour(norm, _NORMS) or norm.running_var is None:
+    def followers(
+        self, layer: nn.Module, is_ignored: Callable[[nn.Module], bool]
+    ) -> tuple[nn.Module | None, nn.Module | None]:
+        """The batch norm and the max pool that the layer can take over."""
+        calls, is_image = self._calls[layer], isinstance(layer, nn.Conv2d)
+        norm: Any = self._sole_user(layer, calls, nn.BatchNorm2d if is_image else nn.BatchNorm1d)
+        fits = norm and norm.running_var is not None and norm.num_features == len(layer.weight)  # type: ignore[arg-type]
+        norm = norm if fits and not is_ignored(norm) else None
+        # Code that is not in a graph may well want a layer's result before it is pooled.
+        if not (is_image and self._is_whole and self.hides_strides(layer)):
+            return norm, None
+        calls = [self._past_relu(call) for call in (self._calls[norm] if norm else calls)]
+        pool: Any = self._sole_user(layer, calls, nn.MaxPool2d)
+        fits = pool and not (pool.ceil_mode or pool.return_indices or is_ignored(pool))
+        return norm, pool if fits else None
+
+    def _sole_user(self, layer: nn.Module, calls: list[fx.Node], kind: type) -> nn.Module | None:
+        """A plain module of that kind, which alone takes these results, and takes nothing else."""
+        users = {self._modules.get(_only_user(call)) for call in calls}
+        user: Any = users.pop() if len(users) == 1 else None
+        if not isinstance(user, kind) or own_behaviour(user, (kind,)):
             return None
-        is_private = all(len(self._names[m]) == 1 and m not in self._read for m in (layer, norm))
-        fits = norm.num_features == layer.weight.shape[0]  # type: ignore[index]
-        return norm if is_private and fits and len(self._calls[norm]) == len(users) else None
+        is_private = all(len(self._names[m]) == 1 and m not in self._read for m in (layer, user))
+        return user if is_private and len(self._calls[user]) == len(calls) else None
+
+    def _past_relu(self, call: fx.Node) -> fx.Node:
+        """A ReLU keeps the order of values, so it can as well come after a max pool."""
+        user = _only_user(call)
+        module = self._modules.get(user)
+        is_module = (
+            module is not None and type(module) in (nn.ReLU, nn.ReLU6) and not has_hooks(module)
+        )
+        return user if is_module or (user is not None and user.target in _RELUS) else call
 
     def hides_strides(self, layer: nn.Module) -> bool:
         """Whether nothing can tell in which order this layer's results lie in memory."""
@@ -71,24 +94,31 @@ class Flow:
             return not is_known or getattr(node.target, "__name__", "") in _STRIDED
         return node.op == "output" or node.target in _STRIDED
 
-    def _explore(self, module: nn.Module) -> None:
+    def _explore(self, module: nn.Module) -> bool:
+        """Traces it, or else its children. True if it was traced."""
         if not any(isinstance(m, (*_NORMS, nn.Conv1d, nn.Conv2d)) for m in module.modules()):
-            return
+            return False
         if isinstance(module, _NORMS):
-            return self.unseen_norms.append(module)
+            self.unseen_norms.append(module)
+            return False
         try:
             graphs = [] if module in self._layers else list(_graphs_of(module))
         # A forward method can fail in any way on what stands for its input.
         except Exception:
             for child in module.children():
                 self._explore(child)
-            return
+            return False
         for node in (node for graph in graphs for node in graph.nodes):
             if node.op == "call_module":
                 called = self._modules[node] = module.get_submodule(node.target)
                 self._calls[called].append(node)
             elif node.op == "get_attr":
                 self._read.add(module.get_submodule(node.target.rpartition(".")[0]))
+        return True
+
+
+def _only_user(node: fx.Node) -> Any:
+    return next(iter(node.users)) if len(node.users) == 1 else None
 
 
 class _Tracer(fx.Tracer):

@@ -1,5 +1,6 @@
 """The module that `convert` puts in the place of a prepared layer."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -64,7 +65,10 @@ class Int8Layer(Described, LayerLike):
         self._describe(
             f"weights of {codes.dtype}, and inputs from {rule.format.min} to {rule.format.max}"
         )
-        self._options = self._operator_options(layer.hides_strides).text()
+        self.pool = copy.deepcopy(layer.pool)
+        options, pool = self._operator_options(layer.hides_strides), layer.pool
+        window = pool and [pool.kernel_size, pool.stride, pool.padding, pool.dilation]
+        self._options, self._direct_options = options.text(), options._replace(pool=window).text()
 
     @property
     def weight(self) -> Tensor:
@@ -75,9 +79,12 @@ class Int8Layer(Described, LayerLike):
             self._check_batched(input)
         direct = is_direct(input)
         if not direct and _onnx.is_exporting():
-            return self._for_onnx(input)
-        convolve = int8_ops.int8_conv2d if direct else int8_ops.conv2d
-        y = convolve(self._as_images(input), *self._tensors(), self._options)
+            return self._pooled(self._for_onnx(input))
+        operands = self._as_images(input), *self._tensors()
+        if direct:
+            y = int8_ops.int8_conv2d(*operands, self._direct_options)
+        else:
+            y = self._pooled(int8_ops.conv2d(*operands, self._options))
         if not self._axes:
             y = y.reshape(*input.shape[:-1], y.shape[1])
         elif input.ndim != 4:

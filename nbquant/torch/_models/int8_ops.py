@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nbquant._base.blocks import Shape
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32
 from nbquant._ops.quantized import Quantized
 from nbquant._values.descriptions import fields_of, settings_from
 from nbquant._values.qparams import QParams
 from nbquant.nn._operands import host_array
-from nbquant.nn._static import StaticConvolution
+from nbquant.nn._static import Orders, StaticConvolution
+from nbquant.nn._window import Sliding, pair
 from nbquant.torch import _ops
 from nbquant.torch._direct import address_of, allocator
 from nbquant.torch._registration import batching_of, derivatives_of, operator, shapes_of
@@ -33,6 +33,8 @@ class Options(NamedTuple):
     channels_last: bool
     #: The `settings_text` of the input's qparams.
     input: str
+    #: The size, stride, padding and dilation of a max pool. The operator itself never has one.
+    pool: list[Any] | None = None
 
     def text(self) -> str:
         return json.dumps(self._asdict())
@@ -52,29 +54,42 @@ class _Ready:
         weight = Quantized(_with_four_axes(codes), QParams(codes.dtype, scale, zero, axis=0))
         rule, _ = settings_from(options.input)
         qparams = QParams(rule.format, *numbers, **rule.options)
-        self._layer = StaticConvolution(weight, bias, qparams, options.groups, *options[:3])
-        self._order = (0, 2, 3, 1) if options.channels_last else None
-        self._routines: dict[Shape, tuple[Callable[[], Tensor], Any]] = {}
+        kernel: Any = weight.codes.shape[2:]
+        sliding = Sliding.checked(kernel, options.stride, options.padding, options.dilation)
+        pool = options.pool and Sliding.checked(
+            pair("kernel_size", options.pool[0]), *options.pool[1:]
+        )
+        self._layer = StaticConvolution(
+            weight, bias, qparams, options.groups, sliding, pool or None
+        )
+        self._is_interleaved = options.channels_last
+        self._routines: dict[Any, tuple[Callable[[], Tensor], Callable[[int, int], None]]] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
-        address = x.dtype == torch.float32 and address_of(x, torch.channels_last)
-        images = None if address else host_array("x", x, COMPUTE_DTYPE)[1]
-        allocate, routine = self._routines.get(x.shape) or self._prepare(tuple(x.shape))
+        interleaved = address_of(x, torch.channels_last)
+        if not (address := interleaved or address_of(x)):
+            host_array("x", x)
+            x = x.detach().resolve_neg().contiguous()
+            address = x.data_ptr()
+        key = x.shape, x.dtype, bool(interleaved)
+        allocate, fill = self._routines.get(key) or self._prepare(x, key)
         y = allocate()
-        if address and routine:
-            routine(address, y.data_ptr())
-        else:
-            self._layer.run(
-                host_array("x", x)[1] if images is None else images, host_array("y", y)[1]
-            )
+        fill(address, y.data_ptr())
         return y
 
-    def _prepare(self, shape: Shape) -> tuple[Callable[[], Tensor], Any]:
+    def _prepare(self, x: Tensor, key: Any) -> tuple[Callable[[], Tensor], Callable[..., None]]:
+        images, orders = host_array("x", x, COMPUTE_DTYPE)[1], Orders(key[2], self._is_interleaved)
+        shape, order = (
+            self._layer.result_shape(images.shape),
+            (0, 2, 3, 1) if orders.result else None,
+        )
         if len(self._routines) >= _MOST_SHAPES:
             self._routines.clear()
-        allocate = allocator(self._layer.result_shape(shape), FLOAT32, self._order)
-        self._routines[shape] = result = allocate, self._order and self._layer.on_addresses(shape)
-        return result
+        ready = (
+            allocator(shape, FLOAT32, order),
+            self._layer.routine(images.shape, images.dtype, orders),
+        )
+        return self._routines.setdefault(key, ready)
 
 
 _MOST_SHAPES = 64
@@ -131,7 +146,7 @@ def weight_values(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
 
 @shapes_of(conv2d)
 def _images(x: Tensor, codes: Tensor, *others: Any) -> Tensor:
-    stride, padding, dilation, _, channels_last, _ = _options(others[-1])
+    stride, padding, dilation, _, channels_last, *_ = _options(others[-1])
     axes = zip(x.shape[2:], (1, 1, *codes.shape[2:])[-2:], stride, padding, dilation, strict=True)
     sizes = [(n + 2 * pad - gap * (taps - 1) - 1) // step + 1 for n, taps, step, pad, gap in axes]
     if channels_last:

@@ -17,6 +17,8 @@ class LayerLike(nn.Module):
     dilation: tuple[int, ...]
     groups: int
     padding_mode: str
+    #: A max pool that the results go through.
+    pool: Any
 
     def _take_options(self, layer: Any) -> None:
         copy_attributes(layer, self)
@@ -47,6 +49,9 @@ class LayerLike(nn.Module):
         x, padding = self._padded(x), self._zeros_to_add()
         convolve = functional.conv1d if self._axes == 1 else functional.conv2d
         return convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+    def _pooled(self, y: Tensor) -> Tensor:
+        return y if self.pool is None else self.pool(y)
 
     def _check_batched(self, x: Tensor) -> None:
         """With another rank, a batch norm works along another axis than that of the outputs."""

@@ -14,8 +14,8 @@ from nbquant.torch._observed import FakeQuantize
 class PreparedLayer(LayerLike):
     """What `prepare` makes of a `Linear`, `Conv1d` or `Conv2d`: it rounds its input and its weight.
 
-    `weight` and `bias` are the layer's parameters, and `scheme` is that of the weight. The children
-    are `input_quantizer`, a `FakeQuantize` or None, and `norm`, a folded batch norm or None.
+    `weight` and `bias` are the layer's parameters, and `scheme` is for the weight. Its children,
+    which may be None, are the `FakeQuantize` `input_quantizer`, and a folded `norm` and `pool`.
 
     >>> import torch
     >>> layer = nq.torch.prepare(torch.nn.Linear(2, 2))
@@ -35,25 +35,27 @@ class PreparedLayer(LayerLike):
         scheme: Scheme,
         input_quantizer: FakeQuantize | None,
         norm: nn.Module | None,
+        pool: nn.Module | None,
         hides_strides: bool,
     ) -> None:
-        """It takes over the layer's parameters, and the norm."""
+        """It takes over the layer's parameters, the norm and the pool."""
         super().__init__()
         self._take_options(layer)
         self.scheme, self.hides_strides = scheme, hides_strides
         self.register_parameter("weight", layer.weight)
         self.register_parameter("bias", layer.bias)
         self.input_quantizer = input_quantizer and input_quantizer.train(self.training)
-        self.norm = norm
+        self.norm, self.pool = norm, pool
 
     def forward(self, input: Tensor) -> Tensor:
         x = input if self.input_quantizer is None else self.input_quantizer(input)
         if self.norm is not None:
             self._check_batched(x)
             if self.norm.training:
-                return self.norm(self._before_norm(x))
+                return self._pooled(self.norm(self._before_norm(x)))
         weight, bias = self.folded()
-        return self._in_floats(x, self._rounded(weight), None if bias is None else bias.to(x.dtype))
+        bias = None if bias is None else bias.to(self.weight.dtype)
+        return self._pooled(self._in_floats(x, self._rounded(weight), bias))
 
     def folded(self) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias, with the running statistics of any norm, and before rounding."""

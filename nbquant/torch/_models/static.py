@@ -48,15 +48,15 @@ def prepare(
     """A copy of `model` whose `Linear`, `Conv1d` and `Conv2d` layers round weights and inputs.
 
     Show it data or train it, and then `convert` it. It observes in both modes, until `freeze`.
-    A batch norm that alone follows a layer is folded into it. A layer that cannot be prepared stays
-    as it is, and a warning says why.
+    A batch norm or a max pool that alone follows a layer is folded into it. A layer that cannot be
+    prepared stays as it is, and a warning says why.
 
     Args:
         model: Any module, on any device. It is not changed.
         weights: As in `quantize_model`. A convolution's matrix is `weight.flatten(1)`.
         activations: The scheme of each layer's input, for a `MinMaxObserver`. Or an observer, of
             which each layer gets an empty copy. None leaves inputs as they are.
-        ignore: As in `quantize_model`. A batch norm that is named here is not folded.
+        ignore: As in `quantize_model`. A norm or a pool that is named here is not folded.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -80,24 +80,23 @@ def prepare(
         copies: dict[int, Any] = {}
         replacements: dict[nn.Module, nn.Module] = {}
         for layer, scheme in schemes.items():
-            norm = flow.norm_after(layer)
-            norm = None if norm is None or selection.is_ignored(norm) else norm
-            own_layer, own_norm = (copy.deepcopy(each, copies) for each in (layer, norm))
-            quantizer = observer and FakeQuantize(copy.copy(observer).reset(), observe_in_eval=True)
-            prepared = PreparedLayer(
-                own_layer, scheme, quantizer, own_norm, flow.hides_strides(layer)
+            followers = flow.followers(layer, selection.is_ignored)
+            own, norm, pool = (copy.deepcopy(each, copies) for each in (layer, *followers))
+            quantizer = observer and _quantizer(observer).to(own.weight.device)
+            replacements[layer] = PreparedLayer(
+                own, scheme, quantizer, norm, pool, flow.hides_strides(layer)
             )
-            replacements[layer] = prepared
-            if quantizer:
-                quantizer.to(own_layer.weight.device)
-            if norm is not None:
-                replacements[norm] = nn.Identity().train(norm.training)
+            replacements |= {each: nn.Identity().train(each.training) for each in followers if each}
         result = with_replacements(model, replacements, copies)
     for norm in flow.unseen_norms:
         if schemes and not selection.is_ignored(norm):
             selection.leave(norm, "is a batch norm whose parent torch.fx cannot trace, to fold it")
     selection.warn("prepare")
     return result
+
+
+def _quantizer(template: Observer) -> FakeQuantize:
+    return FakeQuantize(copy.copy(template).reset(), observe_in_eval=True)
 
 
 def _schemes(selection: Selection) -> dict[nn.Module, Scheme]:

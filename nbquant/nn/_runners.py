@@ -1,0 +1,45 @@
+"""The two ways to do a layer's work: at once, on arrays, or as part of a routine, on slots."""
+
+from typing import Any
+
+import numpy as np
+
+from nbquant._backend.planner import Planner, Slot
+from nbquant.cpu._compiler import Stage
+from nbquant.cpu._launch import launch, plan_launch
+from nbquant.nn._workspace import SMALLEST_KEPT, workspace
+
+
+class Runner:
+    def launch(self, tasks: int, work: int, stage: Stage) -> None:
+        launch(tasks, work, stage)
+
+    def workspace(self, purpose: str, size: int, dtype: np.dtype) -> Any:
+        return workspace(purpose, size, dtype)
+
+
+AT_ONCE = Runner()
+
+
+class Planned(Runner):
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+
+    def launch(self, tasks: int, work: int, stage: Stage) -> None:
+        plan_launch(self.planner, tasks, work, stage)
+
+    def workspace(self, purpose: str, size: int, dtype: np.dtype) -> Slot:
+        if size * dtype.itemsize < SMALLEST_KEPT:
+            return self.planner.act(lambda _: np.empty(size, dtype), (size,), dtype)
+        return self.planner.act(lambda _: workspace(purpose, size, dtype), (size,), dtype)
+
+    def part(self, flat: Slot, start: int, size: int) -> Slot:
+        if size == flat.size:
+            return flat
+        index, offset = flat.index, start * flat.dtype.itemsize
+        if not flat.is_address:
+            return self.planner.act(
+                lambda values: values[index][start : start + size], (size,), flat.dtype
+            )
+        address = self.planner.act(lambda values: values[index] + offset)
+        return Slot(address.index, (size,), flat.dtype, is_address=True)
