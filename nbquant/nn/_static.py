@@ -29,7 +29,7 @@ from nbquant.nn._transpose import transpose
 from nbquant.nn._window import Sliding, Window, checked_filters, even_length
 
 #: About the most codes, or bytes of sums, that a thread has at a time.
-_BYTES_PER_THREAD = 3 << 17
+_BYTES_PER_THREAD = 1 << 19
 
 
 class Orders(NamedTuple):

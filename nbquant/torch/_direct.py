@@ -16,9 +16,11 @@ from torch.autograd import forward_ad
 from nbquant._backend.device import Device
 from nbquant._backend.job import Array
 from nbquant._base.blocks import Order, Shape
+from nbquant._base.dtypes import FLOAT32
 from nbquant._base.eager import is_compiled
 from nbquant._interop.frameworks import torch_library
 from nbquant._interop.recycling import SMALLEST_RECYCLED
+from nbquant.cpu._caches import ALIGNED_BYTES
 
 _LIBRARY = torch_library()
 #: Beyond this, the two passes of `torch.where` cost more than they save.
@@ -48,11 +50,16 @@ def direct_view(x: Tensor) -> tuple[Device, Array, bool] | None:
     return None if taken is None else (*taken, needs_gradient)
 
 
-def address_of(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> int:
-    """Where its values lie on the host, if they are dense in that layout. Otherwise 0."""
+def address_of(tensor: Tensor, channels_last: bool = False) -> int:
+    """Where its values lie on the host, if they are dense in C order, or that one. Otherwise 0."""
     try:
         storage = tensor.untyped_storage()
-        if not (tensor.is_cpu and tensor.is_contiguous(memory_format=layout)) or tensor.is_neg():
+        is_dense = (
+            tensor.is_contiguous(memory_format=torch.channels_last)
+            if channels_last
+            else tensor.is_contiguous()
+        )
+        if not (is_dense and tensor.is_cpu) or tensor.is_neg():
             return 0
         start, address = storage.data_ptr(), tensor.data_ptr()
         return address if start and address + tensor.nbytes <= start + storage.nbytes() else 0
@@ -62,7 +69,10 @@ def address_of(tensor: Tensor, layout: torch.memory_format = torch.contiguous_fo
 
 def allocator(shape: Shape, dtype: np.dtype, order: Order = None) -> Callable[[], Tensor]:
     """Of uninitialized results on the host."""
-    if math.prod(shape) * dtype.itemsize >= SMALLEST_RECYCLED:
+    size = math.prod(shape) * dtype.itemsize
+    if size < ALIGNED_BYTES and dtype == FLOAT32 and order is None:
+        return lambda: torch.from_numpy(np.empty(shape, FLOAT32))
+    if size >= SMALLEST_RECYCLED:
         return lambda: _LIBRARY.host.export(_LIBRARY.host.empty(shape, dtype, order))
     like = _LIBRARY.host.export(_LIBRARY.host.empty(shape, dtype, order))
     return functools.partial(

@@ -15,10 +15,14 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from nbquant._interop.frameworks import torch_library
+
 _Result = TypeVar("_Result")
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("nbquant", "FRAGMENT")
+_KERNELS: dict[Any, Callable[..., Any]] = {}
+_is_watched = torch_library().is_watched
 
 
 def operator(
@@ -29,7 +33,9 @@ def operator(
     schema = torch.library.infer_schema(kernel, mutates_args=mutates)
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
-    return getattr(torch.ops.nbquant, name).default
+    op = getattr(torch.ops.nbquant, name).default
+    _KERNELS[op] = kernel
+    return op
 
 
 def shapes_of(op: Any) -> Callable[[_Rule], _Rule]:
@@ -75,6 +81,8 @@ def derivatives_of(op: Any) -> Callable[[type], type]:
         @torch.compiler.disable
         def differentiated(*arguments: Any) -> Any:
             if not torch._C._are_functorch_transforms_active():
+                if not torch.is_grad_enabled() and forward_ad._current_level < 0:
+                    return _without_derivatives(op, arguments)
                 return _function_of(op, rules, None).apply(*arguments)
             # The dispatcher takes the transforms one by one, and calls this for each.
             modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
@@ -86,6 +94,18 @@ def derivatives_of(op: Any) -> Callable[[type], type]:
         return rules
 
     return register
+
+
+def _without_derivatives(op: Any, arguments: tuple[Any, ...]) -> Any:
+    """Compiled inference comes this way, where the dispatcher would take longer than a kernel."""
+    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+    if all(
+        type(each) is torch.Tensor and each.is_cpu and not torch._is_functional_tensor(each)
+        for each in tensors
+    ) and not _is_watched(tensors[0]):
+        return _KERNELS[op](*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*arguments)
 
 
 @functools.cache

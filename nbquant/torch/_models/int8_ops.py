@@ -66,7 +66,7 @@ class _Ready:
         self._routines: dict[Any, tuple[Callable[[], Tensor], Callable[[int, int], None]]] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
-        interleaved = address_of(x, torch.channels_last)
+        interleaved = address_of(x, channels_last=True)
         if not (address := interleaved or address_of(x)):
             host_array("x", x)
             x = x.detach().resolve_neg().contiguous()
