@@ -32,6 +32,7 @@ class TensorLedger(Ledger):
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         #: The qparams of this state, if somebody has chosen them.
         self.chosen: QParams | None = None
+        self._chosen_for: Any = None
         self.adopt(tensors)
         self._note_change(self._home, has_seen)
 
@@ -69,9 +70,26 @@ class TensorLedger(Ledger):
 
     @property
     def state(self) -> State | None:  # type: ignore[override]
-        if self._stamp != self._current_stamp():
+        if self._stamp != self._current_stamp() or (self._home.is_host and not self.has_seen):
             self._catch_up()
         return self._views if self.has_seen else None
+
+    def choice(self, choose: Callable[[], QParams]) -> QParams:
+        """`chosen`, which is renewed if the state has changed."""
+        if self.state is None or self.is_in_graph():
+            return choose()
+        content = self._content()
+        if self.chosen is None or content != self._chosen_for:
+            self.chosen, self._chosen_for = choose(), content
+        return self.chosen
+
+    def _content(self) -> Any:
+        """`DistributedDataParallel` writes to buffers without counting that as a change."""
+        is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if self._home.is_host or (is_shared and self._views.histogram is not None):
+            return [self._home.download(view).tobytes() for view in self._views if view is not None]
+        # On a GPU, choosing from a range again is quicker than waiting to compare it.
+        return object() if is_shared else None
 
     def store(self, device: Device, state: State | None, blank: Callable[[Shape], State]) -> None:
         self.note_use(self.device)

@@ -1,6 +1,7 @@
 """`FakeQuantize`: qparams that follow an observer."""
 
 import contextlib
+import operator
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -247,11 +248,7 @@ class FakeQuantize(nn.Module):
         return None
 
     def _current_qparams(self) -> QParams:
-        ledger = self._ledger
-        if ledger.state is None or ledger.is_in_graph():
-            return self._observer.qparams()
-        ledger.chosen = ledger.chosen or self._observer.qparams()
-        return ledger.chosen
+        return self._ledger.choice(self._observer.qparams)
 
     def _prepare_to_compile(self) -> None:
         """Chooses the frozen qparams of an observer that no operator can stand for."""
@@ -391,9 +388,11 @@ def _scale_shape(x: Tensor, scheme: Scheme) -> Shape:
     """Only the lengths that matter are read, so the others can stay dynamic."""
     check_rank(x, scheme)
     if scheme.block is None:
-        return () if scheme.axis is None else (int(x.shape[scheme.axis]),)
+        return () if scheme.axis is None else (operator.index(x.shape[scheme.axis]),)
     lengths = Granularity(scheme.axis, scheme.block).lengths(tuple(x.shape))
-    return tuple([-(-int(n) // b) if b else 1 for n, b in zip(x.shape, lengths, strict=True)])
+    return tuple(
+        [-(-operator.index(n) // b) if b else 1 for n, b in zip(x.shape, lengths, strict=True)]
+    )
 
 
 @torch.compiler.assume_constant_result

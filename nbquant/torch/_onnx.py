@@ -24,7 +24,9 @@ from nbquant.cpu._device import HOST
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 
 
+@torch.compiler.assume_constant_result
 def is_exporting() -> bool:
+    """Dynamo would take torch's own answer for False, and so hide why an export was refused."""
     return torch.onnx.is_in_onnx_export()
 
 
@@ -94,7 +96,11 @@ def round_trip_by(x: Tensor, scheme: Scheme) -> Tensor:
     along = values.transpose(-1 if axis is None else axis, -1)
     padded = torch.nn.functional.pad(along, (0, -along.shape[-1] % block))
     rows = padded.reshape(-1, block)
-    result = round_trip(rows, *_chosen(rows, scheme), recipe.rule, Granularity(0))
+    scale, zero = _chosen(rows, scheme)
+    if scheme.arithmetic == "reciprocal":
+        # An input that is itself quantized is full of ties, which a division would settle otherwise.
+        rows = (rows * scale.reciprocal()[:, None]).round() * scale[:, None]
+    result = round_trip(rows, scale, zero, recipe.rule, Granularity(0))
     result = result.reshape(padded.shape)[..., : along.shape[-1]]
     return result.transpose(-1 if axis is None else axis, -1).to(x.dtype)
 

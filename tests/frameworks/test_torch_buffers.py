@@ -106,6 +106,7 @@ def test_an_averaged_model_gets_the_range_and_the_delay(make):
     module = nqt.FakeQuantize(make(), quant_delay=2)
     if module.observer.scheme != nq.Scheme("uint8"):
         module(batch(0))
+    module.unused = torch.nn.Parameter(torch.ones(1))
     averaged = torch.optim.swa_utils.AveragedModel(module).eval()
     for seed in range(1, 4):
         module.train()(batch(seed))

@@ -10,6 +10,8 @@ from nbquant import nn
 from nbquant.cpu._target import TARGET
 from nbquant.nn import _tiles
 from nbquant.nn._output import REQUANTIZATIONS
+from nbquant.nn._static import Orders, StaticConvolution
+from nbquant.nn._window import Sliding
 from tests.nn import oracle
 from tests.nn.oracle import centered, random_quantized
 from tests.nn.test_activations import codes_of, values
@@ -75,6 +77,24 @@ def pooling():
         assert_array_equal(largest, oracle.windows(x.codes, (3, 3), 3).max((4, 5)))
         steps = oracle.windows(centered(x), (3, 3), 3).mean((4, 5))
         assert_array_equal(mean, codes_of(steps, x.qparams))
+
+
+@family()
+def pooled_convolution():
+    rng, qp = np.random.default_rng(0), nq.QParams("uint8", 0.25, 3)
+    x, w = (
+        random_quantized(rng, (2, 3, 8, 10))._replace(qparams=qp),
+        random_quantized(rng, (70, 3, 3, 3)),
+    )
+    windows = Sliding.checked((3, 3), 1, 0, 1), Sliding.checked((2, 2), 2, 0, 1)
+    floats, y = np.float32(values(x)), np.empty((2, 3, 4, 70), np.float32)
+    run = StaticConvolution(w, None, qp, 1, *windows).routine(
+        floats.shape, floats.dtype, Orders(False, True)
+    )
+    run(floats.ctypes.data, y.ctypes.data)
+    yield
+    sums = np.float32(oracle.conv2d(centered(x), centered(w), 1)) * (qp.scale * w.qparams.scale)
+    assert_array_equal(y.transpose(0, 3, 1, 2), oracle.windows(sums, (2, 2), 2).max((4, 5)))
 
 
 FLOAT_CONVOLUTIONS = {

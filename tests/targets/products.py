@@ -6,8 +6,11 @@ import numpy as np
 
 import nbquant as nq
 from nbquant import nn
+from nbquant.cpu._device import HOST
 from nbquant.cpu._target import TARGET
 from nbquant.nn import _tiles
+from nbquant.nn._packed import lookup
+from nbquant.nn._packed.weights import arranged_weight, for_qparams
 from tests.nn.packed import check_product, normal, weight_in
 from tests.targets.table import family
 
@@ -44,6 +47,22 @@ def _product(name, rows, activations=None):
 @family(name=[*KINDS, "q4_k", "iq4_nl", "rowwise4"])
 def packed_decoding(name):
     yield from _product(name, 1)
+
+
+@family(case=[("uint3", 64, "rows"), ("int4", 1, "mean"), ("int8", 1, "sum"), ("NVFP4", 1, "max")])
+def packed_lookups(case):
+    (name, panel, mode), indices = case, np.array([82, 0, 64, 64, 5, 63])
+    weight = _random_packed(*KINDS[name])
+    table = for_qparams(weight.shape, arranged_weight(weight)[0].form, panel)
+    operands = HOST, table, table.arranged(weight), indices
+    if mode == "rows":
+        y = lookup.rows_of(*operands, np.dtype("float32"))
+    else:
+        y = lookup.pooled(*operands, lookup.Bags(np.array([0, 3, 6]), -1, None), mode)
+    yield
+    rows = weight.dequantize()[indices]
+    expected = rows if mode == "rows" else getattr(np, mode)(rows.reshape(2, 3, -1), 1)
+    np.testing.assert_array_equal(y, expected, strict=True)
 
 
 @family(activations=[None, "int8"])

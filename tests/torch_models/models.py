@@ -20,6 +20,8 @@ class Tied(nn.Module):
         self.norm, self.hidden = nn.LayerNorm(96), nn.Linear(96, 96)
         self.head = nn.Linear(96, 70, bias=False)
         self.head.weight = self.table.weight
+        # A padding row is left out whatever it holds.
+        nn.init.normal_(self.bag.weight)
 
     def forward(self, tokens):
         x = self.table(tokens) + self.bag(tokens)[:, None]

@@ -267,7 +267,10 @@ FAMILIES = {
     "llama": ("AutoModelForCausalLM", {"intermediate_size": 64, "tie_word_embeddings": True}),
     "gpt2": ("AutoModelForCausalLM", {"bos_token_id": 0, "eos_token_id": 0}),
     "bert": ("AutoModelForMaskedLM", {"intermediate_size": 64}),
-    "t5": ("AutoModelForSeq2SeqLM", {"d_ff": 64, "d_kv": 16, "decoder_start_token_id": 0}),
+    "t5": (
+        "AutoModelForSeq2SeqLM",
+        {"d_ff": 64, "d_kv": 16, "num_decoder_layers": 1, "decoder_start_token_id": 0},
+    ),
 }
 
 

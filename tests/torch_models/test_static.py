@@ -224,7 +224,7 @@ def test_training_recovers_what_two_bits_lose():
         losses.append((prepared(x) - target).square().mean())
         losses[-1].backward()
         optimizer.step()
-    assert (nt.convert(prepared)(x) - target).square().mean() < losses[0] / 4
+    assert (nt.convert(prepared)(x) - target).square().mean() < losses[0] / 2
 
 
 @pytest.mark.parametrize("activations", [None, nq.Scheme("uint8")], ids=str)

@@ -57,7 +57,13 @@ class QuantizedLinear(Holder):
     def _rounded(self, x: Tensor) -> Tensor:
         group = product_for(packed_ops.arrangement_for(self._description), True).multiplier.group
         block = min(group, self.in_features)
-        scheme = Scheme(Int(8, narrow=True), "symmetric", block=block, min_scale=2.0**-126)
+        scheme = Scheme(
+            Int(8, narrow=True),
+            "symmetric",
+            block=block,
+            min_scale=2.0**-126,
+            arithmetic="reciprocal",
+        )
         return _onnx.round_trip_by(x, scheme)
 
     def extra_repr(self) -> str:
