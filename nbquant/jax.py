@@ -116,10 +116,11 @@ def _quantize_gradient(scheme: Scheme, x: jax.Array, words: Any) -> jax.Array:
     return x
 
 
-_quantize_gradient.defvjp(
-    lambda scheme, x, words: (x, words),
-    lambda scheme, words, dy: (_fake_quantize(scheme, False, jnp.asarray(dy), words), None),
-)
+def _rounded_gradient(scheme: Scheme, words: Any, dy: jax.Array) -> tuple[jax.Array, None]:
+    return _fake_quantize(scheme, False, jnp.asarray(dy), words), None
+
+
+_quantize_gradient.defvjp(lambda scheme, x, words: (x, words), _rounded_gradient)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

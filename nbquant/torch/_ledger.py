@@ -59,7 +59,8 @@ class TensorLedger(Ledger):
             taken = [None if t is None else take("an observer's buffer", t) for t in tensors]
         self.tensors, self._views = tensors, State(*(each and each[1] for each in taken))
         self._home: Device = taken[0][0]  # type: ignore[index]
-        self._stamp, self._address = None, tensors.min.data_ptr()
+        self._stamp: tuple[int, ...] = ()
+        self._address = tensors.min.data_ptr()
         self._form = (
             tuple(tensors.min.shape),
             tensors.min.dtype == torch.float64,

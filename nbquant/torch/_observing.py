@@ -31,7 +31,9 @@ from nbquant.torch._ledger import TensorLedger, is_blank
 from nbquant.torch._registration import batching_of, derivatives_of, operator, shapes_of
 from nbquant.torch._transforms import ThroughMask, one_by_one
 
-_KINDS = {k.__name__: k for k in (MinMaxObserver, MovingAverageObserver, HistogramObserver)}
+_KINDS: dict[str, type[Observer]] = {
+    k.__name__: k for k in (MinMaxObserver, MovingAverageObserver, HistogramObserver)
+}
 _MOST_SEARCHES = 1024
 #: The qparams that histograms led to, by a digest. A frozen one is not searched at each call.
 _SEARCHED: dict[tuple[str, bytes], QParams] = {}

@@ -98,7 +98,7 @@ def round_trip_by(x: Tensor, scheme: Scheme) -> Tensor:
     rows = padded.reshape(-1, block)
     scale, zero = _chosen(rows, scheme)
     if scheme.arithmetic == "reciprocal":
-        # An input that is itself quantized is full of ties, which a division would settle otherwise.
+        # An input that is itself quantized is full of ties, which dividing would settle otherwise.
         rows = (rows * scale.reciprocal()[:, None]).round() * scale[:, None]
     result = round_trip(rows, scale, zero, recipe.rule, Granularity(0))
     result = result.reshape(padded.shape)[..., : along.shape[-1]]

@@ -33,3 +33,9 @@ def test_packed_embeddings_keep_their_neighbours(percentages_printed_by, tmp_pat
     assert int8 > 95
     assert int4 > 80
     assert nq.load(tmp_path / "indexes")["int4"].shape == (100_000, 256)
+
+
+def test_training_in_low_precision_keeps_the_accuracy(percentages_printed_by):
+    pytest.importorskip("torch")
+    full, mxfp8, nvfp4 = percentages_printed_by("train_low_precision.py")
+    assert min(mxfp8, nvfp4) > full - 2 > 93

@@ -147,7 +147,7 @@ def _pool(mode: str, rows: "_Rows", bags: Bags, bag: Lanes, out: Buffer) -> None
 class _Rows(NamedTuple):
     matrix: Matrix
     panel: int
-    indices: Buffer
+    indices: Any
 
     def _row(self, i: Lanes) -> Row:
         # Indices were checked, but another thread could have changed them since.
@@ -159,7 +159,7 @@ class _Rows(NamedTuple):
         for plane, first, words in row_spans(matrix.planes, matrix.bits, matrix.held, row):
             for at in loop(0, minimum(words, _BYTES_ASKED_FOR // 4), CACHE_LINE // 4):
                 prefetch(plane, first + at)
-        if matrix.decoder.band is None:  # type: ignore[attr-defined]
+        if matrix.decoder.band is None:
             for numbers in filter(None, matrix.numbers[:2]):
                 prefetch(numbers, row.row * matrix.numbers.per_row)
 

@@ -76,7 +76,7 @@ def quantize_model(
 
 def _groups(selection: Selection) -> list[tuple[list[nn.Module], Scheme]]:
     """The layers to replace, with those that share a weight together."""
-    owners = defaultdict(list)
+    owners: dict[Any, list[nn.Module]] = defaultdict(list)
     for module in selection.names:
         for parameter in module.parameters(recurse=False):
             owners[parameter].append(module)

@@ -55,7 +55,9 @@ class Flow:
         fits = pool and not (pool.ceil_mode or pool.return_indices or is_ignored(pool))
         return norm, pool if fits else None
 
-    def _sole_user(self, layer: nn.Module, calls: list[fx.Node], kind: type) -> nn.Module | None:
+    def _sole_user(
+        self, layer: nn.Module, calls: list[fx.Node], kind: type[nn.Module]
+    ) -> nn.Module | None:
         """A plain module of that kind, which alone takes these results, and takes nothing else."""
         users = {self._modules.get(_only_user(call)) for call in calls}
         user: Any = users.pop() if len(users) == 1 else None

@@ -114,7 +114,7 @@ class Holder(Described):
         if is_stored and not keep_vars:
             del destination[prefix + _DATA]
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         # The list of missing keys stands for one call of `load_state_dict`.
         missing_keys, key, shared = others[2], prefix + _DATA, self._shared
         super()._load_from_state_dict(state_dict, prefix, *others)

@@ -80,11 +80,11 @@ class Int8Layer(Described, LayerLike):
         direct = is_direct(input)
         if not direct and _onnx.is_exporting():
             return self._pooled(self._for_onnx(input))
-        operands = self._as_images(input), *self._tensors()
+        x, buffers = self._as_images(input), self._tensors()
         if direct:
-            y = int8_ops.int8_conv2d(*operands, self._direct_options)
+            y = int8_ops.int8_conv2d(x, self._direct_options, *buffers)
         else:
-            y = self._pooled(int8_ops.conv2d(*operands, self._options))
+            y = self._pooled(int8_ops.conv2d(x, self._options, *buffers))
         if not self._axes:
             y = y.reshape(*input.shape[:-1], y.shape[1])
         elif input.ndim != 4:
@@ -122,19 +122,18 @@ class Int8Layer(Described, LayerLike):
         )
 
     def _for_onnx(self, x: Tensor) -> Tensor:
-        *weight, bias, scale, zero_point = self._tensors()
+        codes, weight_scale, weight_zero, bias, scale, zero_point = self._tensors()
+        weight = _onnx.dequantized(codes, weight_scale, weight_zero, Granularity(0))
         rounded = _onnx.round_trip(
             x.float(), scale, zero_point, *settings_from(self._input_settings)
         )
-        return self._in_floats(rounded, _onnx.dequantized(*weight, Granularity(0)), bias).to(
-            x.dtype
-        )
+        return self._in_floats(rounded, weight, bias).to(x.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
         return super()._apply(without_cast(fn), recurse)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, *arguments: Any) -> None:
         # A tensor that was made in inference mode does not count its changes.
         int8_ops.forget(self._tensors()[0])
         super()._load_from_state_dict(*arguments)

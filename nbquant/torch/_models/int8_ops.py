@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_input
 
 from nbquant._base.dtypes import COMPUTE_DTYPE, FLOAT32
 from nbquant._ops.quantized import Quantized
@@ -118,13 +119,13 @@ def _with_four_axes(weight: Any) -> Any:
 
 def int8_conv2d(
     x: Tensor,
+    options: str,
     codes: Tensor,
     scale: Tensor,
     zero_point: Tensor,
     bias: Tensor,
     input_scale: Tensor,
     input_zero_point: Tensor,
-    options: str,
 ) -> Tensor:
     """`codes` may lack its third axis, or its last two. The result is float32."""
     buffers = codes, scale, zero_point, bias, input_scale, input_zero_point
@@ -145,8 +146,8 @@ def weight_values(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
 
 
 @shapes_of(conv2d)
-def _images(x: Tensor, codes: Tensor, *others: Any) -> Tensor:
-    stride, padding, dilation, _, channels_last, *_ = _options(others[-1])
+def _images(x: Tensor, options: str, codes: Tensor, *others: Tensor) -> Tensor:
+    stride, padding, dilation, _, channels_last, *_ = _options(options)
     axes = zip(x.shape[2:], (1, 1, *codes.shape[2:])[-2:], stride, padding, dilation, strict=True)
     sizes = [(n + 2 * pad - gap * (taps - 1) - 1) // step + 1 for n, taps, step, pad, gap in axes]
     if channels_last:
@@ -162,17 +163,17 @@ class _Int8Conv2d:
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        *tensors, text = inputs
+        x, text, *buffers = inputs
         ctx.options = _options(text)
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
+        ctx.save_for_backward(x, *buffers)
+        ctx.save_for_forward(x, *buffers)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None) -> Gradients:
         if dy is None:
             return only_first(ctx, None)
         x, filters, mask = _linearized(ctx)
-        dx = torch.nn.grad.conv2d_input(x.shape, filters, dy, *ctx.options[:4])
+        dx = conv2d_input(x.shape, filters, dy, *ctx.options[:4])
         return only_first(ctx, masked(dx.to(x.dtype), mask))
 
     @staticmethod

@@ -41,7 +41,8 @@ class QuantizedLinear(Holder):
 
     def forward(self, input: Tensor) -> Tensor:
         # A module's own `__getattr__` would take a tenth of a small call.
-        buffers, quantizer = self._buffers, self.input_quantizer
+        buffers: Any = self._buffers
+        quantizer = self.input_quantizer
         x = input if quantizer is None else quantizer(input)
         data, bias, quantizes = (
             buffers["packed_weight"],
@@ -123,7 +124,7 @@ class QuantizedEmbeddingBag(_Table):
     ) -> Tensor:
         factors, direct = per_sample_weights, is_direct(input, per_sample_weights)
         if not direct and _onnx.is_exporting():
-            options = {
+            options: dict[str, Any] = {
                 "include_last_offset": self.include_last_offset,
                 "padding_idx": self.padding_idx,
             }

@@ -201,7 +201,7 @@ class _PackedLinear:
     def backward(ctx: Any, dy: Tensor | None) -> Gradients:
         if dy is None:
             return only_first(ctx, None)
-        dx = dy @ values(*ctx.saved_tensors, ctx.description, dy.shape[-1], dy.dtype)
+        dx = dy @ values(ctx.saved_tensors[0], ctx.description, dy.shape[-1], dy.dtype)
         dbias = dy.reshape(-1, dy.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
         return dx, None, dbias, None, None
 

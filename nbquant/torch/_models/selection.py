@@ -46,7 +46,7 @@ class Selection:
     def is_ignored(self, module: nn.Module) -> bool:
         return is_named(self.names[module], self._ignore)
 
-    def obstacle(self, layer: nn.Module) -> str | None:
+    def obstacle(self, layer: Any) -> str | None:
         """Why another module could not do all that this one does."""
         return own_behaviour(layer, self._kinds) or (
             "has not seen an input yet" if nn.parameter.is_lazy(layer.weight) else None

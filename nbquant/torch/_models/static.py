@@ -81,8 +81,9 @@ def prepare(
         replacements: dict[nn.Module, nn.Module] = {}
         for layer, scheme in schemes.items():
             followers = flow.followers(layer, selection.is_ignored)
-            own, norm, pool = (copy.deepcopy(each, copies) for each in (layer, *followers))
-            quantizer = observer and _quantizer(observer).to(own.weight.device)
+            own: Any = copy.deepcopy(layer, copies)
+            norm, pool = copy.deepcopy(followers, copies)
+            quantizer = None if observer is None else _quantizer(observer).to(own.weight.device)
             replacements[layer] = PreparedLayer(
                 own, scheme, quantizer, norm, pool, flow.hides_strides(layer)
             )
