@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-x86 test-arm test-cuda test-families test-vllm lint bench bench-products bench-feedback bench-models bench-cuda check-gpu peers
+.PHONY: demo test test-x86 test-arm test-cuda test-families test-vllm lint bench bench-products bench-torch bench-feedback bench-models bench-cuda check-gpu peers
 
 demo: $(VENV)/.has-core
 	$(RUN) -m nbquant report
@@ -53,6 +53,9 @@ bench: peers
 
 bench-products: peers
 	$(RUN) -m benchmarks.products $(ARGS)
+
+bench-torch: peers
+	$(RUN) -m benchmarks.torch_models $(ARGS)
 
 bench-feedback: peers $(VENV)-llmcompressor/.has-llmcompressor
 	$(RUN) -m benchmarks.feedback $(ARGS)

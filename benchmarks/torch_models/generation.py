@@ -1,5 +1,6 @@
 """A language model with int4 weights, beside float32. Memory is measured on Linux only."""
 
+import copy
 import re
 import subprocess
 import sys
@@ -47,6 +48,16 @@ def generate(model: Any) -> None:
 def print_times(models: Models, rounds: int) -> None:
     print_header("SmolLM2-135M", "ms", *list(models)[1:])
     print_race(f"{_NEW} tokens after {_PROMPT}", models, generate, rounds // 2)
+    compiled = {name: _compiled(models[name]) for name in (next(iter(models)), FLOAT)}
+    print_header("SmolLM2-135M, compiled", "ms", FLOAT)
+    print_race(f"{_NEW} tokens after {_PROMPT}", compiled, generate, rounds // 2)
+
+
+def _compiled(model: Any) -> Any:
+    model = copy.deepcopy(model)
+    model.generation_config.cache_implementation = "static"
+    model.forward = torch.compile(model.forward, fullgraph=True, dynamic=False)
+    return model
 
 
 def print_errors(models: Models, folder: Path) -> None:

@@ -21,11 +21,10 @@ def on_addresses(
     The result takes the address of each. Nothing checks them, so its caller must.
     """
     planner = CpuPlanner(HOST, None)
-    places = [planner.given(array and 0) for array in arrays]
-    slots = (
-        place and array and Slot(place.index, array[:1], array[1], is_address=True)
-        for place, array in zip(places, arrays, strict=True)
-    )
+    slots = []
+    for array in arrays:
+        address: Any = planner.given(0)
+        slots.append(array and Slot(address.index, array[:1], array[1], is_address=True))
     prepare(planner, *slots)
     actions, _ = planner.routine(None)
 

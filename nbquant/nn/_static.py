@@ -62,11 +62,8 @@ class StaticConvolution:
         """Both shapes are NCHW."""
         _images.as_images("x", np.broadcast_to(0, shape), "NCHW", self._inputs)
         size = self._sliding.over("x", shape[2:]).positions
-        return (
-            shape[0],
-            self._outputs,
-            *(self._pool.over("x", size).positions if self._pool else size),
-        )
+        size = self._pool.over("x", size).positions if self._pool else size
+        return shape[0], self._outputs, *size
 
     def routine(self, shape: Shape, dtype: np.dtype, orders: Orders) -> Callable[[int, int], None]:
         """It takes the addresses of an input and of a float32 result, which are dense."""
@@ -78,74 +75,60 @@ class StaticConvolution:
         runner, window, images = Planned(planner), self._sliding.over("x", shape[2:]), shape[0]
         pixels = math.prod(window.positions)
         read, written = math.prod(shape[1:]), math.prod(self.result_shape(shape)[1:])
-        is_staged = self._pool is not None or not orders.result
-        most = (
-            _BYTES_PER_THREAD
-            * thread_limit()
-            // max(read, is_staged * 4 * pixels * self._outputs, 1)
-        )
-        together = even_length(images, most)
+        is_transposed = not orders.result and min(pixels, self._outputs) > 1
+        staged = 4 * pixels * self._outputs if self._pool or is_transposed else 0
+        together = even_length(images, _most_items(max(read, staged)))
         for first in range(0, images, together):
             count = min(together, images - first)
-            codes = self._quantized(
-                runner, runner.part(x, first * read, count * read), count, orders.input
-            )
+            codes = self._quantized(runner, runner.part(x, first * read, count * read))
+            if not orders.input:
+                codes = self._interleaved(runner, codes, (count, shape[1], shape[2] * shape[3]))
             out = runner.part(y, first * written, count * written)
-            if self._pool is not None:
-                self._pooled(
-                    runner, codes, out, count, window, self._pool.over("x", window.positions)
-                )
-            elif orders.result or min(pixels, self._outputs) == 1:
-                self._convolve(runner, codes, out, window)
-            else:
+            if self._pool:
+                pool = self._pool.over("x", window.positions)
+                self._convolve_and_pool(runner, codes, out, count, window, pool)
+            elif is_transposed:
                 sums = runner.workspace("output", out.size, FLOAT32)
                 self._convolve(runner, codes, sums, window)
                 transpose(sums, out, (count, pixels, self._outputs), runner=runner)
+            else:
+                self._convolve(runner, codes, out, window)
 
-    def _quantized(self, runner: Planned, x: Slot, images: int, is_interleaved: bool) -> Slot:
-        """The codes, with the channels of a pixel together."""
-        rule, (scale, zero, _), dtype = (
-            self._scaling.rule,
-            self._scaling.on(HOST),
-            self._affine.format.dtype,
-        )
-        codes = runner.workspace("codes", x.size, dtype)
+    def _quantized(self, runner: Planned, x: Slot) -> Slot:
+        rule, (scale, zero, _) = self._scaling.rule, self._scaling.on(HOST)
+        codes = runner.workspace("codes", x.size, rule.format.dtype)
+        job = Job(rule.quantize, (x,), (codes,), BlockScale(scale, zero), Shared(None))
         operands = rule.operands(runner.planner, COMPUTE_DTYPE[x.dtype])
-        runner.planner.map(
-            Job(rule.quantize, (x,), (codes,), BlockScale(scale, zero), Shared(None), operands)
-        )
-        if is_interleaved:
-            return codes
-        interleaved = runner.workspace("input", x.size, dtype)
-        transpose(
-            codes,
-            interleaved,
-            (images, self._inputs, x.size // (images * self._inputs)),
-            runner=runner,
-        )
-        return interleaved
+        runner.planner.map(job._replace(operands=operands))
+        return codes
+
+    def _interleaved(self, runner: Planned, planes: Slot, shape: Shape) -> Slot:
+        codes = runner.workspace("input", planes.size, planes.dtype)
+        transpose(planes, codes, shape, runner=runner)
+        return codes
 
     def _convolve(self, runner: Planned, codes: Slot, out: Slot, window: Window) -> None:
         stage = self._product.stage(self._affine, Goal())
         self._product.run(stage, self._affine, codes, out, window, runner)
 
-    def _pooled(
+    def _convolve_and_pool(
         self, runner: Planned, codes: Slot, out: Slot, images: int, window: Window, pool: Window
     ) -> None:
         """An image that is too large is cut into bands of rows."""
-        read, summed, written = (
-            window.columns.size * self._inputs,
-            window.columns.positions * self._outputs,
-            pool.columns.positions * self._outputs,
-        )
-        most = _BYTES_PER_THREAD * thread_limit() // (4 * summed * pool.rows.stride)
-        height = pool.rows.positions if images > 1 else even_length(pool.rows.positions, most)
-        for middle, target, pooled_rows in pool.rows.parts(height):
+        # The values in a row of each.
+        read = window.columns.size * self._inputs
+        summed, written = (each.columns.positions * self._outputs for each in (window, pool))
+        height = pool.rows.positions
+        if images == 1:
+            height = even_length(height, _most_items(4 * summed * pool.rows.stride))
+        for middle, target, band in pool.rows.parts(height):
             source, rows = window.rows.part(middle.start, middle.stop - middle.start)
             sums = runner.workspace("output", images * rows.positions * summed, FLOAT32)
             own = runner.part(codes, source.start * read, images * rows.size * read)
             self._convolve(runner, own, sums, window._replace(rows=rows))
-            result = runner.part(
-                out, target.start * written, images * pooled_rows.positions * written
-            )
-            pool_floats(runner, sums, result, self._outputs, pool._replace(rows=pooled_rows))
+            result = runner.part(out, target.start * written, images * band.positions * written)
+            pool_floats(runner, sums, result, self._outputs, pool._replace(rows=band))
+
+
+def _most_items(item_bytes: int) -> int:
+    return _BYTES_PER_THREAD * thread_limit() // max(item_bytes, 1)

@@ -21,6 +21,7 @@ from nbquant._base.eager import is_compiled
 from nbquant._interop.frameworks import torch_library
 from nbquant._interop.recycling import SMALLEST_RECYCLED
 from nbquant.cpu._caches import ALIGNED_BYTES
+from nbquant.nn._operands import host_array
 
 _LIBRARY = torch_library()
 #: Beyond this, the two passes of `torch.where` cost more than they save.
@@ -50,21 +51,26 @@ def direct_view(x: Tensor) -> tuple[Device, Array, bool] | None:
     return None if taken is None else (*taken, needs_gradient)
 
 
-def address_of(tensor: Tensor, channels_last: bool = False) -> int:
-    """Where its values lie on the host, if they are dense in C order, or that one. Otherwise 0."""
+def with_address(name: str, tensor: Tensor) -> tuple[Tensor, int]:
+    """The tensor or a copy, in C order on the host, and where its values lie."""
     try:
-        storage = tensor.untyped_storage()
-        is_dense = (
-            tensor.is_contiguous(memory_format=torch.channels_last)
-            if channels_last
-            else tensor.is_contiguous()
-        )
-        if not (is_dense and tensor.is_cpu) or tensor.is_neg():
-            return 0
-        start, address = storage.data_ptr(), tensor.data_ptr()
-        return address if start and address + tensor.nbytes <= start + storage.nbytes() else 0
+        if tensor.is_contiguous() and (address := address_of(tensor)):
+            return tensor, address
     except RuntimeError:
-        return 0  # It has no storage, or no strides.
+        pass  # It has no strides.
+    host_array(name, tensor)
+    copy = tensor.detach().resolve_neg().contiguous()
+    return copy, copy.data_ptr()
+
+
+def address_of(dense: Tensor) -> int:
+    """0 unless its memory is on the host, is all there, and holds its values as they are."""
+    storage, address = dense.untyped_storage(), dense.data_ptr()
+    start = storage.data_ptr()
+    is_plain = dense.is_cpu and not (dense.is_neg() or dense.is_nested)
+    return (
+        address if is_plain and start and address + dense.nbytes <= start + storage.nbytes() else 0
+    )
 
 
 def allocator(shape: Shape, dtype: np.dtype, order: Order = None) -> Callable[[], Tensor]:

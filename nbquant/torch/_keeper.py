@@ -83,10 +83,9 @@ class ObserverKeeper(nn.Module):
         self._left = calls or -1
         place = self._ledger.tensors.min.device
         with _LIBRARY.unobserved(), torch.inference_mode(False):
-            countdown = (
-                torch.tensor(self._left, device=place) if calls or self._quant_delay else None
-            )
-        self.register_buffer("countdown", countdown, persistent=False)
+            countdown = torch.tensor(self._left, device=place)
+        has_delay = calls or self._quant_delay
+        self.register_buffer("countdown", countdown if has_delay else None, persistent=False)
 
     def _current_qparams(self) -> QParams:
         return self._ledger.choice(self._observer.qparams)

@@ -60,12 +60,9 @@ class TensorLedger(Ledger):
         self.tensors, self._views = tensors, State(*(each and each[1] for each in taken))
         self._home: Device = taken[0][0]  # type: ignore[index]
         self._stamp: tuple[int, ...] = ()
-        self._address = tensors.min.data_ptr()
-        self._form = (
-            tuple(tensors.min.shape),
-            tensors.min.dtype == torch.float64,
-            tensors.min.device,
-        )
+        lo = tensors.min
+        self._address = lo.data_ptr()
+        self._form = tuple(lo.shape), lo.dtype == torch.float64, lo.device
         for module in self._modules:
             self.serve(module)
 
@@ -143,9 +140,8 @@ class TensorLedger(Ledger):
     def _note_change(self, device: Device, has_seen: bool) -> None:
         """`device` decides the library of the observer's results."""
         self.has_seen, self.chosen, self._stamp = has_seen, None, self._current_stamp()
-        self.device = (
-            (device if device.name == self._home.name else self._home) if has_seen else HOST
-        )
+        own = device if device.name == self._home.name else self._home
+        self.device = own if has_seen else HOST
 
 
 def is_blank(device: Device, state: State) -> bool:

@@ -178,13 +178,9 @@ def _own_scales(
 ) -> Any:
     """Each example gets its own scales. Groups counted from the last axis do so by themselves."""
     scheme = scheme_from(text)
-    in_groups = isinstance(scheme.block, int) and (scheme.axis is None or scheme.axis < 0)
-    if (
-        in_groups
-        and scheme.tensor_scale is not True
-        and seed is None
-        and x.ndim > -(scheme.axis or -1)
-    ):
+    axis = -1 if scheme.axis is None else scheme.axis
+    in_groups = isinstance(scheme.block, int) and -x.ndim < axis < 0
+    if in_groups and scheme.tensor_scale is not True and seed is None:
         return op(x.movedim(in_dims[0], 0), text, seed)  # type: ignore[arg-type]
     return one_by_one(op, size, in_dims, x, text, seed)
 

@@ -243,7 +243,7 @@ def freed(x):
     [
         (lambda: torch.ones(2, 7), ValueError, "must have 8 features"),
         (lambda: torch.ones(()), ValueError, "must have 8 features"),
-        (lambda: torch.ones(2, 8).double(), TypeError, "not float64"),
+        (lambda: torch.ones(2, 8).double(), TypeError, "not torch.float64"),
         (lambda: torch.ones(2, 8).to_sparse(), TypeError, "to_dense"),
         (lambda: freed(torch.ones(2, 8)), TypeError, "storage was freed"),
     ],

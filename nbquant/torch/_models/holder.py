@@ -68,7 +68,7 @@ class Holder(Described):
 
     def _restored(self, data: Tensor) -> Packed:
         arrangement = packed_ops.arrangement_for(self._description)
-        return arrangement.restored(packed_ops.data_of(data, arrangement.nbytes))
+        return arrangement.restored(packed_ops.data_of(data, arrangement))
 
     def _weight_values(self) -> Tensor:
         matrix = self._matrix()
@@ -132,5 +132,5 @@ def _arranged(matrix: Tensor, scheme: Scheme, description: str) -> Tensor:
         seed = seed_tensor(scheme.rounding)
         codes, qp = quantize_dynamic(matrix, scheme, seed=None if seed is None else int(seed))
         packed = Quantized(host_array("codes", codes)[1], qp).pack()
-        arrangement.write(packed_ops.data_of(data, arrangement.nbytes), packed)
+        arrangement.write(packed_ops.data_of(data, arrangement), packed)
     return data

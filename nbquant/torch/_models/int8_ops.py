@@ -19,7 +19,7 @@ from nbquant.nn._operands import host_array
 from nbquant.nn._static import Orders, StaticConvolution
 from nbquant.nn._window import Sliding, pair
 from nbquant.torch import _ops
-from nbquant.torch._direct import address_of, allocator
+from nbquant.torch._direct import address_of, allocator, with_address
 from nbquant.torch._registration import batching_of, derivatives_of, operator, shapes_of
 from nbquant.torch._transforms import Gradients, masked, one_by_one, only_first
 
@@ -55,23 +55,18 @@ class _Ready:
         weight = Quantized(_with_four_axes(codes), QParams(codes.dtype, scale, zero, axis=0))
         rule, _ = settings_from(options.input)
         qparams = QParams(rule.format, *numbers, **rule.options)
-        kernel: Any = weight.codes.shape[2:]
-        sliding = Sliding.checked(kernel, options.stride, options.padding, options.dilation)
-        pool = options.pool and Sliding.checked(
-            pair("kernel_size", options.pool[0]), *options.pool[1:]
-        )
-        self._layer = StaticConvolution(
-            weight, bias, qparams, options.groups, sliding, pool or None
-        )
+        windows = [(weight.codes.shape[2:], *options[:3]), *filter(None, [options.pool])]
+        slidings = (Sliding.checked(pair("kernel_size", size), *rest) for size, *rest in windows)
+        self._layer = StaticConvolution(weight, bias, qparams, options.groups, *slidings)
         self._is_interleaved = options.channels_last
         self._routines: dict[Any, tuple[Callable[[], Tensor], Callable[[int, int], None]]] = {}
+        # While these live, no other tensor can have an address that is in the stamp.
+        self._storages = [each.untyped_storage() for each in buffers]
 
     def __call__(self, x: Tensor) -> Tensor:
-        interleaved = address_of(x, channels_last=True)
-        if not (address := interleaved or address_of(x)):
-            host_array("x", x)
-            x = x.detach().resolve_neg().contiguous()
-            address = x.data_ptr()
+        is_strided = x.layout == torch.strided
+        interleaved = is_strided and x.is_contiguous(memory_format=_LAST) and address_of(x)
+        x, address = (x, interleaved) if interleaved else with_address("x", x)
         key = x.shape, x.dtype, bool(interleaved)
         allocate, fill = self._routines.get(key) or self._prepare(x, key)
         y = allocate()
@@ -80,19 +75,15 @@ class _Ready:
 
     def _prepare(self, x: Tensor, key: Any) -> tuple[Callable[[], Tensor], Callable[..., None]]:
         images, orders = host_array("x", x, COMPUTE_DTYPE)[1], Orders(key[2], self._is_interleaved)
-        shape, order = (
-            self._layer.result_shape(images.shape),
-            (0, 2, 3, 1) if orders.result else None,
-        )
+        shape = self._layer.result_shape(images.shape)
+        allocate = allocator(shape, FLOAT32, (0, 2, 3, 1) if orders.result else None)
+        fill = self._layer.routine(images.shape, images.dtype, orders)
         if len(self._routines) >= _MOST_SHAPES:
             self._routines.clear()
-        ready = (
-            allocator(shape, FLOAT32, order),
-            self._layer.routine(images.shape, images.dtype, orders),
-        )
-        return self._routines.setdefault(key, ready)
+        return self._routines.setdefault(key, (allocate, fill))
 
 
+_LAST = torch.channels_last
 _MOST_SHAPES = 64
 #: By the `id` of the codes, for as long as they live.
 _READY: dict[int, _Ready | None] = {}
@@ -151,9 +142,8 @@ def _images(x: Tensor, options: str, codes: Tensor, *others: Tensor) -> Tensor:
     axes = zip(x.shape[2:], (1, 1, *codes.shape[2:])[-2:], stride, padding, dilation, strict=True)
     sizes = [(n + 2 * pad - gap * (taps - 1) - 1) // step + 1 for n, taps, step, pad, gap in axes]
     if channels_last:
-        return x.new_empty((x.shape[0], *sizes, codes.shape[0]), dtype=torch.float32).permute(
-            0, 3, 1, 2
-        )
+        pixels = x.new_empty((x.shape[0], *sizes, codes.shape[0]), dtype=torch.float32)
+        return pixels.permute(0, 3, 1, 2)
     return x.new_empty((x.shape[0], codes.shape[0], *sizes), dtype=torch.float32)
 
 
@@ -178,13 +168,10 @@ class _Int8Conv2d:
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor | None, *_: Any) -> Tensor | None:
-        _, filters, mask = _linearized(ctx)
-        inside = masked(tangent, mask)
-        return (
-            None
-            if inside is None
-            else torch.conv2d(inside.float(), filters, None, *ctx.options[:4])
-        )
+        filters, mask = _linearized(ctx)[1:]
+        if (inside := masked(tangent, mask)) is None:
+            return None
+        return torch.conv2d(inside.float(), filters, None, *ctx.options[:4])
 
 
 def _linearized(ctx: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -44,11 +44,8 @@ class QuantizedLinear(Holder):
         buffers: Any = self._buffers
         quantizer = self.input_quantizer
         x = input if quantizer is None else quantizer(input)
-        data, bias, quantizes = (
-            buffers["packed_weight"],
-            buffers["bias"],
-            self.activations is not None,
-        )
+        data, bias = buffers["packed_weight"], buffers["bias"]
+        quantizes = self.activations is not None
         if is_direct(x, bias):
             return packed_ops.packed_linear(x, data, bias, self._description, quantizes)
         if _onnx.is_exporting():

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -21,14 +21,16 @@ from nbquant.cpu._addresses import on_addresses
 from nbquant.nn._operands import check_features, host_array
 from nbquant.nn._packed import lookup
 from nbquant.nn._packed.fields import PANEL
-from nbquant.nn._packed.kernel import Product, product_for
+from nbquant.nn._packed.kernel import product_for
 from nbquant.nn._packed.weights import Form, ForQParams, for_qparams
-from nbquant.torch._direct import address_of, allocator
+from nbquant.torch._direct import allocator, with_address
 from nbquant.torch._registration import batching_of, derivatives_of, operator, shapes_of
 from nbquant.torch._transforms import Gradients, one_by_one, only_first
 
 FLOATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 _FLOATS, _INDICES = tuple(FLOATS.values()), (INT64, INT32)
+#: A tensor's shape and dtype.
+_Form: TypeAlias = tuple[Shape, Any]
 
 
 def description_of(shape: Shape, scheme: Scheme, panel: int) -> str:
@@ -67,72 +69,64 @@ def arrangement_for(description: str) -> ForQParams:
     return for_qparams(checked_shape(fields["shape"]), form, fields["panel"])
 
 
-@functools.lru_cache(maxsize=1024)
-def _product_for(description: str, quantizes: bool) -> Product:
-    arrangement = arrangement_for(description)
-    if arrangement.panel != PANEL:
-        raise ValueError(f"a product needs panels of {PANEL} rows, not {arrangement.panel}")
-    return product_for(arrangement, quantizes)
+def _checked_vector(
+    name: str, form: _Form, size: int, dtypes: tuple[np.dtype, ...]
+) -> tuple[int, np.dtype]:
+    if form[0] != (size,):
+        raise ValueError(f"{name} must have shape ({size},), not {tuple(form[0])}")
+    return size, checks.dtype(f"{name}'s dtype", form[1], dtypes)
 
 
-def vector(name: str, tensor: Tensor, size: int, dtypes: tuple[np.dtype, ...]) -> np.ndarray:
-    array = host_array(name, tensor, dtypes)[1]
-    if array.shape != (size,):
-        raise ValueError(f"{name} must have shape ({size},), not {array.shape}")
+def _vector(name: str, tensor: Tensor, size: int, dtype: np.dtype) -> np.ndarray:
+    array = host_array(name, tensor)[1]
+    _checked_vector(name, (array.shape, array.dtype), size, (dtype,))
     return np.ascontiguousarray(array)
 
 
-def data_of(tensor: Tensor, size: int) -> np.ndarray:
-    return vector("packed_weight", tensor, size, (UINT8,))
+def data_of(tensor: Tensor, arrangement: ForQParams) -> np.ndarray:
+    return _vector("packed_weight", tensor, arrangement.nbytes, UINT8)
 
 
 @functools.lru_cache(maxsize=4096)
 def _linear_routine(
-    description: str, quantizes: bool, shape: Shape, dtype: torch.dtype, *constants: Any
-) -> tuple[Callable[[], Tensor], Callable[..., None]] | None:
-    """What allocates a result, and what fills it. None for operands that must be refused."""
-    product, (*data_form, bias_form) = _product_for(description, quantizes), constants
-    (outputs, inputs), size = product.arrangement.shape, product.arrangement.nbytes
-    has_weight = data_form == [(size,), torch.uint8]
-    has_bias = not bias_form or (bias_form[0] == (outputs,) and bias_form[1] in FLOATS)
-    if not (has_weight and has_bias and dtype in FLOATS and shape[-1:] == (inputs,)):
-        return None
-    result, own = (*shape[:-1], outputs), FLOATS[dtype]
-    bias = (outputs, FLOATS[bias_form[1]]) if bias_form else None
-    arrays = (math.prod(shape), own), (size, UINT8), bias, (math.prod(result), own)
-    return allocator(result, own), on_addresses(product.plan, *arrays)
+    description: str, quantizes: bool, x: _Form, data: _Form, bias: _Form | None
+) -> tuple[Callable[[], Tensor], Callable[..., None]]:
+    """What allocates a result, and what fills it."""
+    arrangement = arrangement_for(description)
+    if arrangement.panel != PANEL:
+        raise ValueError(f"a product needs panels of {PANEL} rows, not {arrangement.panel}")
+    (outputs, _), dtype = arrangement.shape, checks.dtype("x's dtype", x[1], _FLOATS)
+    check_features(tuple(x[0]), arrangement.shape)
+    result = *x[0][:-1], outputs
+    arrays = (
+        (math.prod(x[0]), dtype),
+        _checked_vector("packed_weight", data, arrangement.nbytes, (UINT8,)),
+        bias and _checked_vector("bias", bias, outputs, _FLOATS),
+        (math.prod(result), dtype),
+    )
+    return allocator(result, dtype), on_addresses(product_for(arrangement, quantizes).plan, *arrays)
 
 
 def packed_linear(
     x: Tensor, data: Tensor, bias: Tensor | None, description: str, quantizes: bool
 ) -> Tensor:
-    addresses = address_of(x), address_of(data), None if bias is None else address_of(bias)
-    if 0 not in addresses and not x.is_nested:
-        forms = (
-            x.shape,
-            x.dtype,
-            data.shape,
-            data.dtype,
-            bias is not None and (bias.shape, bias.dtype),
-        )
-        if routine := _linear_routine(description, quantizes, *forms):
-            y = routine[0]()
-            routine[1](*addresses, y.data_ptr())
-            return y
-    product, (device, rows) = _product_for(description, quantizes), host_array("x", x, _FLOATS)
-    shape, size = product.arrangement.shape, product.arrangement.nbytes
-    check_features(rows.shape, shape)
-    addend = None if bias is None else vector("bias", bias, shape[0], _FLOATS)
-    return device.export(product.run(device, rows, data_of(data, size), addend))
+    x, x_address = with_address("x", x)
+    data, data_address = with_address("packed_weight", data)
+    bias_address = bias_form = None
+    if bias is not None:
+        bias, bias_address = with_address("bias", bias)
+        bias_form = bias.shape, bias.dtype
+    forms = (x.shape, x.dtype), (data.shape, data.dtype), bias_form
+    allocate, fill = _linear_routine(description, quantizes, *forms)
+    y = allocate()
+    fill(x_address, data_address, bias_address, y.data_ptr())
+    return y
 
 
 def packed_rows(indices: Tensor, data: Tensor, description: str, dtype: torch.dtype) -> Tensor:
-    arrangement, (device, rows) = (
-        arrangement_for(description),
-        host_array("input", indices, _INDICES),
-    )
-    held, computed = data_of(data, arrangement.nbytes), FLOATS.get(dtype, FLOAT32)
-    y = lookup.rows_of(device, arrangement, held, np.asarray(rows, order="C"), computed)
+    device, rows = host_array("input", indices, _INDICES)
+    table, rows = arrangement_for(description), np.asarray(rows, order="C")
+    y = lookup.rows_of(device, table, data_of(data, table), rows, FLOATS.get(dtype, FLOAT32))
     return device.export(y).to(dtype)
 
 
@@ -146,20 +140,15 @@ def packed_bags(
     padding: int,
 ) -> Tensor:
     """For the arguments, see `lookup.Bags`."""
-    arrangement, (device, rows) = (
-        arrangement_for(description),
-        host_array("input", indices, _INDICES),
-    )
+    checks.choice("mode", mode, ("sum", "mean", "max"))
+    table, (device, rows) = arrangement_for(description), host_array("input", indices, _INDICES)
     bags = lookup.Bags(
-        vector("offsets", bounds, max(bounds.numel(), 1), (INT64,)),
+        _vector("offsets", bounds, max(bounds.numel(), 1), INT64),
         padding,
-        None if factors is None else vector("per_sample_weights", factors, rows.size, (FLOAT32,)),
+        None if factors is None else _vector("per_sample_weights", factors, rows.size, FLOAT32),
     )
-    held, mode = (
-        data_of(data, arrangement.nbytes),
-        checks.choice("mode", mode, ("sum", "mean", "max")),
-    )
-    return device.export(lookup.pooled(device, arrangement, held, rows.ravel(), bags, mode))
+    y = lookup.pooled(device, table, data_of(data, table), rows.ravel(), bags, mode)
+    return device.export(y)
 
 
 linear, rows, bags = operator(packed_linear), operator(packed_rows), operator(packed_bags)

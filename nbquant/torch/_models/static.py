@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from nbquant._arithmetic.scales import middle
 from nbquant._base import checks
 from nbquant._base.formats import Int
 from nbquant._observers.observer import MinMaxObserver, Observer
@@ -36,6 +35,7 @@ from nbquant.torch._models.selection import (
 from nbquant.torch._observed import FakeQuantize, freeze, has_qparams
 
 UINT8_PER_TENSOR = Scheme("uint8")
+_NO_DATA = "have seen no data (run the model first, or ignore those that it never calls)"
 
 
 def prepare(
@@ -134,10 +134,8 @@ def convert(prepared: Model, *, ignore: Patterns = ()) -> Model:
     >>> nq.torch.convert(prepared)
     Int8Conv2d(3, 8, kernel_size=(3, 3), stride=(1, 1))
     """
-    names, patterns = (
-        names_in(checks.instance("prepared", prepared, nn.Module)),
-        checked_patterns(ignore),
-    )
+    names = names_in(checks.instance("prepared", prepared, nn.Module))
+    patterns = checked_patterns(ignore)
     layers = [module for module in names if isinstance(module, PreparedLayer)]
     if not layers:
         raise ValueError("prepared must be a model from prepare, but it has no prepared layer")
@@ -161,13 +159,10 @@ def convert(prepared: Model, *, ignore: Patterns = ()) -> Model:
 def _check_ready(layers: dict[str, PreparedLayer]) -> None:
     faults = defaultdict(list)
     for name, layer in layers.items():
+        tensors = (tensor for tensor in layer.folded() if tensor is not None)
         if layer.input_quantizer is not None and not has_qparams(layer.input_quantizer):
-            faults[
-                "have seen no data: run the model first, or ignore those that it never calls"
-            ].append(name)
-        elif layer.weight.is_meta or not all(
-            t is None or t.isfinite().all() for t in layer.folded()
-        ):
+            faults[_NO_DATA].append(name)
+        elif layer.weight.is_meta or not all(tensor.isfinite().all() for tensor in tensors):
             faults["have a weight or a bias that is not finite"].append(name)
     if faults:
         problems = (f"these layers {fault}: {listed(own, 100)}" for fault, own in faults.items())
@@ -175,17 +170,12 @@ def _check_ready(layers: dict[str, PreparedLayer]) -> None:
 
 
 def _converted(layer: PreparedLayer) -> nn.Module | None:
-    (weight, bias), quantizer = layer.folded(), layer.input_quantizer
-    scheme = layer.scheme
+    (weight, bias), quantizer, scheme = layer.folded(), layer.input_quantizer, layer.scheme
     scheme = scheme.replace(rounding="nearest_even") if scheme.rounding == "stochastic" else scheme
-    if (
-        quantizer is not None
-        and _is_int8(scheme, (None, 0, -2))
-        and _is_int8(quantizer.observer.scheme, (None,))
-    ):
-        return Int8Layer(
-            layer, quantize_dynamic(weight.flatten(1).cpu(), scheme), bias, quantizer.qparams()
-        )
+    takes_codes = quantizer is not None and _is_int8(quantizer.observer.scheme, (None,))
+    if quantizer and takes_codes and _is_int8(scheme, (None, 0, -2)):
+        rows = quantize_dynamic(weight.flatten(1).cpu(), scheme)
+        return Int8Layer(layer, rows, bias, quantizer.qparams())
     if weight.ndim > 2 or scheme.format.bits > 8 or weight.dtype == torch.float64:
         return None
     linear = nn.Linear(1, 1, bias is not None, device="meta")
@@ -198,14 +188,8 @@ def _converted(layer: PreparedLayer) -> nn.Module | None:
 
 
 def _is_int8(scheme: Scheme, axes: tuple[int | None, ...]) -> bool:
-    format = recipe_of(scheme).rule.format
-    has_whole_zeros = scheme.mapping == "affine" or (
-        scheme.mapping == "symmetric" and not middle(format) % 1
-    )
-    return (
-        isinstance(format, Int)
-        and format.bits <= 8
-        and has_whole_zeros
-        and scheme.block is None
-        and scheme.axis in axes
-    )
+    """Whether the int8 layers take its codes, if they allow a scale for each index of `axes`."""
+    recipe = recipe_of(scheme)
+    is_byte = isinstance(scheme.format, Int) and scheme.format.bits <= 8
+    has_whole_zeros = recipe.choose.zero_dtype is None or recipe.choose.zero_dtype.kind == "i"
+    return is_byte and has_whole_zeros and scheme.block is None and scheme.axis in axes
