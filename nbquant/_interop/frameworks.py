@@ -91,6 +91,9 @@ class Torch(Library):
         """Whether a subclass, a tracer, a transform or a mode would see an operator on it."""
         return type(tensor) not in self._checks.ordinary_types or self._checks.is_intercepted()
 
+    def is_traced(self) -> bool:
+        return self._checks.tracer() is not None
+
     def unobserved(self) -> AbstractContextManager[None]:
         """For work on real tensors that is no part of what is being traced."""
         return self._checks.unobserved() if self._checks.is_intercepted() else nullcontext()

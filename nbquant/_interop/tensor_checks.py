@@ -66,12 +66,14 @@ class TensorChecks:
             return False
         return bool(internals._get_value_trace(tensor).node().kind() == "prim::Constant")
 
-    def check_untraced(self, name: str) -> None:
+    def tracer(self) -> str | None:
+        """The name of any that records this thread's operators."""
         if self._torch._C._is_tracing():
-            tracer = "torch.jit.trace"
-        elif self._has_proxy_mode():
-            tracer = "make_fx or torch.export"
-        else:
+            return "torch.jit.trace"
+        return "make_fx or torch.export" if self._has_proxy_mode() else None
+
+    def check_untraced(self, name: str) -> None:
+        if (tracer := self.tracer()) is None:
             return
         raise TypeError(
             f"{name} must not be a tensor under {tracer}, which cannot record this call and would "

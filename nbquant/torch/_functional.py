@@ -78,14 +78,10 @@ def quantize_gradient(x: Tensor, scheme: Scheme, *, seed: Integer | None = None)
     check_input(x)
     checks.instance("scheme", scheme, Scheme)
     # The backward pass would be a late and obscure place for this error.
-    check_rank(x, scheme)
+    Granularity(scheme.axis, scheme.block).lengths(tuple(x.shape))
     if _onnx.is_exporting():
         return x
     return _ops.quantize_gradient(x, scheme_text(scheme), seed_tensor(scheme.rounding, seed))
-
-
-def check_rank(x: Tensor, scheme: Scheme) -> None:
-    Granularity(scheme.axis, scheme.block).lengths(tuple(x.shape))
 
 
 def apply_scheme(
@@ -138,7 +134,7 @@ def check_input(x: Any) -> None:
 def operands_of(qp: QParams, x: Tensor | None = None) -> tuple[Any, ...]:
     """The qparams as an operator takes them. The tensors share their memory: never change them."""
     if torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
-        return tuple([_exported_operand(qp, i) for i in range(4)])
+        return tuple([exported_operand(qp, i) for i in range(4)])
     scaling = scaling_of(qp)
     settings, arrays = scaling.portable
     if not (x is None or torch.compiler.is_compiling() or (scaling.home.is_host and not x.is_cuda)):
@@ -151,7 +147,7 @@ def operands_of(qp: QParams, x: Tensor | None = None) -> tuple[Any, ...]:
 
 
 @torch.compiler.assume_constant_result
-def _exported_operand(qp: QParams, index: int) -> Any:
+def exported_operand(qp: QParams, index: int) -> Any:
     """A strict export would keep a NumPy array as a tensor without values."""
     settings, arrays = scaling_of(qp).portable
     with torch_library().unobserved():

@@ -1,5 +1,6 @@
 """How a `FakeQuantize` keeps its state: as buffers, in a `state_dict` and in a pickle."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from nbquant._base import checks
+from nbquant._base.blocks import Shape
 from nbquant._interop.frameworks import torch_library
 from nbquant._observers.observer import Observer, blank_state, ledger_of, use_ledger
 from nbquant._observers.state import State
 from nbquant._values.qparams import QParams
-from nbquant.torch import _observing
 from nbquant.torch._ledger import BUFFERS, TensorLedger
+from nbquant.torch._observing import handle_for
 
 _LIBRARY = torch_library()
 
@@ -30,7 +32,7 @@ class ObserverKeeper(nn.Module):
 
     def __init__(self, observer: Observer, quant_delay: int, observe_in_eval: bool) -> None:
         super().__init__()
-        self.observer = observer
+        self.observer, self._handle = observer, handle_for(self)
         self.observer_enabled = self.fake_quant_enabled = True
         self._observes_in_eval = checks.flag("observe_in_eval", observe_in_eval)
         self._quant_delay = checks.integer("quant_delay", quant_delay, 0)
@@ -44,35 +46,38 @@ class ObserverKeeper(nn.Module):
     def observer(self, observer: Observer) -> None:
         ledger = ledger_of(checks.instance("observer", observer, Observer))
         if not isinstance(ledger, TensorLedger):
-            ledger = TensorLedger.replacing(ledger, _placeholders(observer))
+            ledger = _tensor_ledger(observer)
             use_ledger(observer, ledger)
         if "_ledger" in vars(self):
             self._ledger.dismiss(self)
         self._observer, self._ledger = observer, ledger
-        self._settings = _observing.observer_text(observer)
         ledger.serve(self)
 
     def _observes(self) -> bool:
         return self.observer_enabled and (self.training or self._observes_in_eval)
 
-    def _operator_settings(self) -> str | None:
-        """None unless the operators can stand for the observer."""
-        is_patched = "update" in self._observer.__dict__ or "qparams" in self._observer.__dict__
-        return None if is_patched else self._settings
-
-    def _tensors(self) -> tuple[Any, ...]:
-        return tuple([getattr(self, name) for name in BUFFERS])
-
     def _has_other_buffers(self) -> bool:
-        """As under `torch.func.functional_call`, or in a replica of `DataParallel`."""
-        return self._buffers[BUFFERS[0]] is not self._ledger.tensors.min
+        """As under `torch.func.functional_call`. Any that have no shape yet can hold nothing."""
+        lo: Any = self._buffers[BUFFERS[0]]
+        return lo is not self._ledger.tensors.min and lo.numel() > 0
 
     def _follow_buffers(self) -> None:
         """Gives the observer any buffers that were assigned, unless they are a tracer's."""
-        tensors = State(*self._tensors())
-        is_real = not (_LIBRARY.is_watched(tensors.min) or tensors.min.is_meta)
-        if is_real and self._has_other_buffers():
+        tensors = State(*(getattr(self, name) for name in BUFFERS))
+        if self._has_other_buffers() and not (
+            _LIBRARY.is_watched(tensors.min) or tensors.min.is_meta
+        ):
             self._ledger.adopt(tensors)
+
+    def _with_buffers(self, *buffers: Any) -> Self:
+        """A stand-in that works on those of the observer's state, and on a countdown."""
+        twin, observer = object.__new__(type(self)), copy.copy(self._observer)
+        ledger = _tensor_ledger(observer)
+        ledger.adopt(State(*buffers[:-1]))
+        use_ledger(observer, ledger)
+        own = {"_observer": observer, "_ledger": ledger, "_buffers": {"countdown": buffers[-1]}}
+        vars(twin).update(vars(self) | own, _left=-1 if buffers[-1] is None else 0)
+        return twin
 
     def _read_countdown(self) -> None:
         countdown = self.countdown
@@ -90,26 +95,20 @@ class ObserverKeeper(nn.Module):
     def _current_qparams(self) -> QParams:
         return self._ledger.choice(self._observer.qparams)
 
-    def _prepare_to_compile(self) -> None:
-        """Reads what a graph cannot. That includes frozen qparams, unless operators choose them."""
-        self._read_countdown()
-        if self._ledger.state is not None and not (self._operator_settings() or self._observes()):
-            self._current_qparams()
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Only the device is taken from `fn`, and only one that the kernels run on."""
+        """No cast touches the state, and it moves only to a device that the kernels run on."""
         self._follow_buffers()
-        ledger, old = self._ledger, self._ledger.tensors.min
-        place = fn(old.new_empty(0)).device
-        if place != old.device and place.type in ("cpu", "cuda"):
-            ledger.make_room(blank_state(self._observer, tuple(old.shape)), place)
-            self._read_countdown()
-            self._set_delay(max(self._left, 0))
-            self._prepare_to_compile()
-        own = {name: self._buffers[name] for name in (*BUFFERS, "countdown")}
-        self._buffers.update(dict.fromkeys(own))
+        # `share_memory` works in place.
+        place, *_ = (fn(tensor).device for tensor in self._ledger.tensors if tensor is not None)
+        if place.type in ("cpu", "cuda"):
+            self._ledger.move(place)
+        countdown = self.countdown
+        self._buffers.update(dict.fromkeys((*BUFFERS, "countdown")))
         super()._apply(fn, recurse)
-        self._buffers.update(own)
+        self._ledger.serve(self)
+        self.countdown = (
+            None if countdown is None else countdown.to(self._ledger.tensors.min.device)
+        )
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,16 +119,15 @@ class ObserverKeeper(nn.Module):
         own = (*BUFFERS, "countdown")
         state["_buffers"] = {k: v for k, v in state["_buffers"].items() if k not in own}
         state |= {"observer": state.pop("_observer"), "_delay_left": max(state.pop("_left"), 0)}
-        return {key: value for key, value in state.items() if key not in ("_ledger", "_settings")}
+        return {key: value for key, value in state.items() if key not in ("_ledger", "_handle")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {"_observes_in_eval": False, **state}
         observer, calls = state.pop("observer"), state.pop("_delay_left")
         former = ("_qparams", "_chosen_from", "_was_delayed")
         super().__setstate__({key: value for key, value in state.items() if key not in former})
-        self.observer = observer
+        self.observer, self._handle = observer, handle_for(self)
         self._set_delay(calls)
-        self._prepare_to_compile()
 
     def _switches(self) -> dict[str, Any]:
         """What `state_dict` holds besides the observer's state."""
@@ -150,7 +148,7 @@ class ObserverKeeper(nn.Module):
 
     def _blank_state_dict(self) -> dict[str, np.ndarray]:
         """Loaders ask only for the keys that a module has."""
-        fields = _placeholders(self._observer)._asdict()
+        fields = blank_state(self._observer, _first_shape(self._observer))._asdict()
         return {name: array for name, array in fields.items() if array is not None}
 
     def _load_from_state_dict(
@@ -185,16 +183,23 @@ class ObserverKeeper(nn.Module):
                 self._set_delay(int(saved.pop("delay_left")))
             for name, value in saved.items():
                 setattr(self, name, bool(value))
-        self._prepare_to_compile()
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
 
-def _placeholders(observer: Observer) -> State:
-    """Stands for the state before any data."""
-    scheme = observer.scheme
-    return blank_state(observer, () if scheme.axis is None and scheme.block is None else (0,))
+def _first_shape(observer: Observer) -> Shape:
+    """That of the ranges before any data."""
+    return () if observer.scheme.axis is None and observer.scheme.block is None else (0,)
+
+
+def _tensor_ledger(observer: Observer) -> TensorLedger:
+    blank = blank_state(observer, ())
+
+    def of_shape(shape: Shape) -> State:
+        return State(*(a if a is None else np.broadcast_to(a, (*shape, *a.shape)) for a in blank))
+
+    return TensorLedger(ledger_of(observer), of_shape, _first_shape(observer))
 
 
 def _has_range(state: dict[str, Any]) -> bool:

@@ -1,41 +1,41 @@
 """`FakeQuantize`: qparams that follow an observer."""
 
 import contextlib
-import operator
-from typing import Self, TypeVar
+import warnings
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from nbquant._backend.device import not_capturable
+from nbquant._backend.device import Device, not_capturable
+from nbquant._backend.job import Array
 from nbquant._base import checks
-from nbquant._base.blocks import Granularity, Shape
-from nbquant._base.dtypes import FLOAT64
-from nbquant._base.eager import eager, is_compiled
+from nbquant._base.eager import is_compiled
+from nbquant._interop.arrays import take
 from nbquant._interop.frameworks import torch_library
 from nbquant._observers.observer import (
     Observer,
-    blank_state,
     ledger_of,
     observe_and_round,
 )
+from nbquant._ops import apply
 from nbquant._values.qparams import QParams, scaling_of
-from nbquant._values.scheme import Scheme
 from nbquant.torch import _observing, _onnx, _ops
 from nbquant.torch._direct import direct_view, straight_through
 from nbquant.torch._functional import (
     apply_qparams,
     check_input,
-    check_rank,
     device_of,
+    exported_operand,
     operands_of,
     seed_tensor,
 )
 from nbquant.torch._keeper import ObserverKeeper
-from nbquant.torch._observing import is_in_backward_pass
+from nbquant.torch._ledger import BUFFERS
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _LIBRARY = torch_library()
+_STATE = (*BUFFERS, "countdown")
 
 
 class FakeQuantize(ObserverKeeper):
@@ -63,20 +63,22 @@ class FakeQuantize(ObserverKeeper):
         check_input(x)
         if x.is_meta:
             return x.clone()
-        if is_compiled() or _LIBRARY.is_watched(x) or self._has_other_buffers():
-            if _onnx.is_exporting():
-                return self._applied(x, self._left > 0)
-            if settings := self._operator_settings():
-                return self._through_operators(x, settings)
-        observes = self._observes()
-        if observes and self._left < 0 and (y := self._in_one_routine(x)) is not None:
-            return y
-        is_delayed = (observes or self._left >= 0) and self._advance(x, observes)
-        return self._applied(x, is_delayed)
+        observes, has_other_buffers = self._observes(), self._has_other_buffers()
+        if is_compiled() or _LIBRARY.is_watched(x) or has_other_buffers:
+            if _is_recorded():
+                return self._as_it_is(x)
+            buffers = [getattr(self, name) if has_other_buffers else None for name in _STATE]
+            seed = seed_tensor(self._observer.scheme.rounding)
+            return _observing.call(x, self._handle, seed, *buffers)[0]
+        direct = direct_view(x) if observes else None
+        if direct and (results := self._in_one_routine(*direct)):
+            return straight_through(x, direct[0], *results)
+        qp = self._advance(x, observes)
+        return x if qp is None else apply_qparams(x, qp)
 
     @torch.compiler.disable
     def qparams(self) -> QParams:
-        """The qparams that `forward` applies, until the observer next changes."""
+        """The observer's qparams. Once it has seen data, `forward` applies these."""
         self._follow_buffers()
         qp = self._current_qparams()
         scale, zero_point, tensor_scale, settings = operands_of(qp)
@@ -101,11 +103,10 @@ class FakeQuantize(ObserverKeeper):
     def enable_observer(self, enabled: bool = True) -> Self:
         if isinstance(self, FakeQuantize):
             self.observer_enabled = checks.flag("enabled", enabled)
-            self._prepare_to_compile()
         return self
 
     def disable_observer(self) -> Self:
-        return FakeQuantize.enable_observer(self, False)
+        return self.enable_observer(False) if isinstance(self, FakeQuantize) else self
 
     def enable_fake_quant(self, enabled: bool = True) -> Self:
         if isinstance(self, FakeQuantize):
@@ -113,74 +114,72 @@ class FakeQuantize(ObserverKeeper):
         return self
 
     def disable_fake_quant(self) -> Self:
-        return FakeQuantize.enable_fake_quant(self, False)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self._prepare_to_compile()
-        return self
+        return self.enable_fake_quant(False) if isinstance(self, FakeQuantize) else self
 
     def extra_repr(self) -> str:
         in_eval = ", observe_in_eval=True" if self._observes_in_eval else ""
         return f"{self._observer!r}, quant_delay={self._quant_delay}{in_eval}"
 
-    def _applied(self, x: Tensor, is_delayed: bool) -> Tensor:
-        if is_delayed or not self.fake_quant_enabled:
-            return x
-        # A compiled graph cannot ask for the state, and so relies on `_prepare_to_compile`.
-        qp = self._ledger.chosen if torch.compiler.is_dynamo_compiling() else None
-        qp = qp or self._qparams_after_data(x)
-        return x if qp is None else apply_qparams(x, qp)
-
-    def _in_one_routine(self, x: Tensor) -> Tensor | None:
-        """What `forward` gives while it observes, if it can be done so."""
-        direct = direct_view(x) if self.fake_quant_enabled else None
-        if direct is None or is_in_backward_pass():
+    def _in_one_routine(
+        self, device: Device, x: Array, with_mask: bool
+    ) -> tuple[Array, Any] | None:
+        """Observes and rounds, if it can be done so."""
+        if self._left >= 0 or not self.fake_quant_enabled or _is_in_backward_pass():
             return None
-        results = observe_and_round(self._observer, *direct)
-        return None if results is None else straight_through(x, direct[0], *results)
+        return observe_and_round(self._observer, device, x, with_mask)
 
-    def _through_operators(self, x: Tensor, settings: str) -> Tensor:
-        observes, is_delayed = self._observes(), None
-        if observes and x.numel():
-            form = _scale_shape(x, self._observer.scheme), x.dtype == torch.float64, x.device
-            if not self._ledger.holds(*form):
-                _make_room(self, *form)
-            _observing.observe(x.detach(), *self._tensors(), settings)
-        if self.countdown is not None:
-            if self.training:
-                _observing.count_down(self.countdown)
-            is_delayed = self.countdown >= (0 if self.training else 1)
-        if not self.fake_quant_enabled:
-            return x
-        has_seen = x.is_cuda and (observes or self._ledger.has_seen)
-        operands = settings, is_delayed, has_seen, seed_tensor(self._observer.scheme.rounding)
-        return _observing.fake_quantize_observed(x, *self._tensors(), *operands)[0]
+    def _with_mask(self, x: Tensor, seed: int | None) -> tuple[Tensor, Tensor]:
+        """The kernel of the operator."""
+        (device, array), observes = take("x", x), self._observes()
+        if observes and (results := self._in_one_routine(device, array, True)):
+            return device.export(results[0]), device.export(results[1])
+        if (qp := self._advance(x, observes)) is None:
+            return x.clone(), torch.ones_like(x, dtype=torch.bool)
+        return apply.fake_quantize(x, qp, return_mask=True, seed=seed)
 
-    @eager
-    def _advance(self, x: Tensor, observes: bool) -> bool:
-        """Observes and counts a call, unless it is a recomputation. True if it is delayed."""
-        is_new, is_captured = not is_in_backward_pass(), self._left >= 0 and device_of(x).graph()
-        if not is_captured:
+    def _advance(self, x: Tensor, observes: bool) -> QParams | None:
+        """Observes and counts a call, unless it is a recomputation. Returns what to apply."""
+        is_new = not _is_in_backward_pass()
+        if self._left >= 0 and not device_of(x).graph():
             self._read_countdown()
-        elif self.training and self._left:
+        elif self._left > 0 and self.training:
             raise not_capturable("the count of quant_delay", "capture once the delay is over")
         if observes and is_new:
             self._observer.update(x)
-        if self.training and is_new and self.countdown is not None and self._left >= 0:
+        if self._left >= 0 and self.training and is_new and self.countdown is not None:
             self._left -= 1
             self.countdown.fill_(self._left)
-        return self._left >= (0 if self.training else 1)
+        is_delayed = self._left >= (0 if self.training else 1)
+        return None if is_delayed or (not x.numel() and not has_qparams(self)) else self._to_apply()
 
-    @eager
-    def _qparams_after_data(self, x: Tensor) -> QParams | None:
+    def _to_apply(self) -> QParams | None:
+        if not self.fake_quant_enabled:
+            return None
         if has_qparams(self):
             return self._current_qparams()
         if _onnx.is_exporting():
             raise ValueError("a FakeQuantize must see data before it is exported to ONNX")
-        if x.numel():
-            _observing.warn_of_no_data()
+        warnings.warn(
+            "a FakeQuantize that has seen no data passes its input unchanged: call it in training "
+            "mode first, or load its state",
+            RuntimeWarning,
+            stacklevel=2,
+        )
         return None
+
+    def _as_it_is(self, x: Tensor) -> Tensor:
+        """For a graph that may outlive the module, which so gets the qparams as constants."""
+        if self.training and self.observer_enabled:
+            raise TypeError(
+                "a FakeQuantize must not observe while it is traced or exported: "
+                "use nbquant.torch.fake_quantize, or a module that has seen data, in eval mode"
+            )
+        if not torch.compiler.is_dynamo_compiling():
+            qp = _recorded_qparams(self)
+            return x if qp is None else apply_qparams(x, qp)
+        operands = [_recorded_operand(self, index) for index in range(4)]
+        seed = seed_tensor(self._observer.scheme.rounding)
+        return x if operands[3] is None else _ops.fake_quantize(x, *operands, seed)
 
 
 def freeze(model: _Model) -> _Model:
@@ -206,25 +205,27 @@ def has_qparams(module: FakeQuantize) -> bool:
     return not is_usual or ledger_of(observer).state is not None
 
 
-def _scale_shape(x: Tensor, scheme: Scheme) -> Shape:
-    """Only the lengths that matter are read, so the others can stay dynamic."""
-    check_rank(x, scheme)
-    if scheme.block is None:
-        return () if scheme.axis is None else (operator.index(x.shape[scheme.axis]),)
-    lengths = Granularity(scheme.axis, scheme.block).lengths(tuple(x.shape))
-    return tuple(
-        [-(-operator.index(n) // b) if b else 1 for n, b in zip(x.shape, lengths, strict=True)]
-    )
+def _is_in_backward_pass() -> bool:
+    """By the test of `torch.utils.module_tracker`."""
+    return torch._C._current_graph_task_id() != -1  # noqa: SLF001
 
 
 @torch.compiler.assume_constant_result
-def _make_room(module: FakeQuantize, shape: Shape, is_wide: bool, place: torch.device) -> bool:
-    """Dynamo runs this while it traces, so even a first batch needs no break in the graph."""
-    blank = blank_state(module.observer, shape)
-    if is_wide:
-        blank = blank._replace(min=blank.min.astype(FLOAT64), max=blank.max.astype(FLOAT64))
-    module._ledger.make_room(blank, place)  # noqa: SLF001
-    return True
+def _is_recorded() -> bool:
+    """Whether an exporter or a tracer is at work. `torch.compile` is neither."""
+    return torch.compiler.is_exporting() or _LIBRARY.is_traced()
+
+
+def _recorded_qparams(module: FakeQuantize) -> QParams | None:
+    with _LIBRARY.unobserved():
+        module._read_countdown()  # noqa: SLF001
+        return None if module._left > 0 else module._to_apply()  # noqa: SLF001
+
+
+@torch.compiler.assume_constant_result
+def _recorded_operand(module: FakeQuantize, index: int) -> Any:
+    qp = _recorded_qparams(module)
+    return qp and exported_operand(qp, index)
 
 
 # So `model.apply(torch.ao.quantization.disable_observer)` finds it, for as long as torch has that.

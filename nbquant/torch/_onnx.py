@@ -71,6 +71,9 @@ def round_trip(
     dtype = getattr(torch, format.dtype.name)
 
     def there_and_back(x: Tensor, scale: Tensor, zero: Tensor, axis: int) -> Tensor:
+        if not isinstance(format, Int):
+            # onnxruntime 1.32 drops a ReLU that comes right before, as if the codes had no sign.
+            x = _node("Neg", (_node("Neg", (x,), x.dtype),), x.dtype)
         codes = _node("QuantizeLinear", (x, scale, zero), dtype, axis)
         if isinstance(format, Int) and format.max - format.min < 255:
             ends = (torch.tensor(end, dtype=dtype) for end in (format.min, format.max))

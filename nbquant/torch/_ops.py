@@ -102,8 +102,7 @@ def fake_quantize_unclipped(
     seed: Tensor | None,
 ) -> Tensor:
     """Passes the whole gradient."""
-    qp = as_qparams(scale, zero_point, tensor_scale, settings)
-    return apply.fake_quantize(dense("x", x), qp, seed=seed_number(seed, x))
+    return fake_quantize(x, scale, zero_point, tensor_scale, settings, seed)
 
 
 @operator

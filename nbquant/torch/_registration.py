@@ -25,13 +25,11 @@ _KERNELS: dict[Any, Callable[..., Any]] = {}
 _is_watched = torch_library().is_watched
 
 
-def operator(
-    kernel: Callable[..., _Result], mutates: tuple[str, ...] = ()
-) -> Callable[..., _Result]:
+def operator(kernel: Callable[..., _Result], *tags: torch.Tag) -> Callable[..., _Result]:
     """Defines `torch.ops.nbquant.<name>` from the kernel's annotations, and returns it."""
     name = kernel.__name__
-    schema = torch.library.infer_schema(kernel, mutates_args=mutates)
-    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    schema = torch.library.infer_schema(kernel, mutates_args=())
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _LIBRARY.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
     op = getattr(torch.ops.nbquant, name).default
     _KERNELS[op] = kernel
@@ -61,8 +59,6 @@ def batching_of(op: Any) -> Callable[[_Rule], _Rule]:
         @torch.compiler.disable
         def batched(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:
             results = rule(op, info.batch_size, in_dims, *arguments)
-            if results is None:
-                return None, None
             return results, (0,) * len(results) if isinstance(results, tuple) else 0
 
         torch.library.register_vmap(op, batched, lib=_LIBRARY)

@@ -164,8 +164,6 @@ def one_by_one(op: Any, size: int, in_dims: tuple[int | None, ...], *arguments: 
     ]
     if not results:
         raise ValueError("vmap must have at least one example for these qparams")
-    if results[0] is None:
-        return None
     if isinstance(results[0], Tensor):
         return torch.stack(results)
     return tuple(torch.stack(parts) for parts in zip(*results, strict=True))

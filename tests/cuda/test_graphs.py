@@ -423,7 +423,7 @@ def test_a_training_step(library, kind):
     module = trained(kind, x)
     step(module, x)
     replay, results = library.capture(lambda: step(module, x))
-    if kind == "function":
+    if kind != "learned":
         module = None
     _, seen = reuse_freed_memory(library), []
     for factor in (3, 0.5):

@@ -11,13 +11,22 @@ import nbquant as nq
 torch = pytest.importorskip("torch")
 nqt = pytest.importorskip("nbquant.torch")
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 from tests.frameworks.test_torch_function import assert_equal, value_and_gradient  # noqa: E402
 from tests.frameworks.test_torch_modules import UINT4, batch  # noqa: E402
-from tests.frameworks.test_torch_transforms import Calls, OwnObserver  # noqa: E402
+from tests.frameworks.test_torch_transforms import Calls  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:a FakeQuantize that has seen no data")
 
+
+class OwnObserver(nq.MinMaxObserver):
+    def _range(self, state):
+        return state.min / 2, state.max / 2
+
+
 OBSERVERS = {
+    "subclass": lambda: OwnObserver(UINT4),
     "per tensor": lambda: nq.MinMaxObserver(nq.Scheme("uint8")),
     "per channel": lambda: nq.MovingAverageObserver(UINT4, 0.3),
     "blocks": lambda: nq.MinMaxObserver(nq.NVFP4),
@@ -44,7 +53,8 @@ def test_an_observer_with_qparams_of_its_own_needs_no_data():
         def qparams(self):
             return nq.QParams("int8", 0.5)
 
-    assert nqt.FakeQuantize(Fixed(UINT4)).eval()(torch.tensor([0.7])) == 0.5
+    module = nqt.FakeQuantize(Fixed(UINT4)).eval()
+    assert module(torch.tensor([0.7])) == whole(module)(torch.tensor([0.7])) == 0.5
 
 
 @EACH_OBSERVER
@@ -83,12 +93,14 @@ def test_a_compiled_step_widens_the_range_for_float64_and_refuses_other_channels
         compiled(batch(0)[:2])
 
 
-@pytest.mark.parametrize("make", [*OBSERVERS.values(), lambda: OwnObserver(UINT4)])
+@EACH_OBSERVER
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_export_gives_the_eager_values(strict, make):
     module = nqt.FakeQuantize(make())
     module(batch(0))
-    y = torch.export.export(module.eval(), (batch(0),), strict=strict).module()(batch(1))
+    program = torch.export.export(module.eval(), (batch(0),), strict=strict)
+    module.train()(batch(5))
+    y = program.module()(batch(1))
     assert type(y) is torch.Tensor
     assert_equal(y, nq.fake_quantize(batch(1), make().update(batch(0)).qparams()))
 
@@ -104,14 +116,14 @@ def test_a_strict_export_keeps_the_values_of_numpy_qparams():
 @EACH_OBSERVER
 def test_an_averaged_model_gets_the_range_and_the_delay(make):
     module = nqt.FakeQuantize(make(), quant_delay=2)
-    if module.observer.scheme != nq.Scheme("uint8"):
-        module(batch(0))
     module.unused = torch.nn.Parameter(torch.ones(1))
     averaged = torch.optim.swa_utils.AveragedModel(module).eval()
+    compiled = whole(averaged)
     for seed in range(1, 4):
         module.train()(batch(seed))
         averaged.update_parameters(module)
-        assert_equal(averaged(batch(5)), module.eval()(batch(5)))
+        for each in compiled, averaged:
+            assert_equal(each(batch(5)), module.eval()(batch(5)))
     assert not torch.equal(averaged(batch(5)), batch(5))
     assert_equal(averaged.module.state_dict(), module.state_dict())
 
@@ -187,7 +199,8 @@ def test_the_observer_follows_whatever_is_done_to_the_buffers():
     with torch.inference_mode():
         module(torch.tensor([0, 255.0]))
     module.eval().share_memory().half()
-    module.observed_max.mul_(2)
+    assert (module(torch.tensor([3.0])), module.observed_max.is_shared()) == (3, True)
+    module.observed_max.data.mul_(2)
     assert (module.observer.max, module(torch.tensor([3.0]))) == (510, 4)
     module.observed_min, module.observed_max = torch.tensor(0.0), torch.tensor(1020.0)
     assert (module(torch.tensor([5.0])), module.state_dict()["observer.max"]) == (4, 1020)
@@ -203,6 +216,48 @@ def test_it_observes_under_grad_and_vmap(make):
     assert_equal(dx, nq.gradient_mask(batch(0), observer.update(batch(0)).qparams()).float())
     examples = batch(1), batch(2)
     y = torch.vmap(module)(torch.stack(examples))
-    for x in examples if observer.scheme.block else [torch.cat(examples, 1)]:
-        observer.update(x)
-    assert_equal(y, torch.stack([nq.fake_quantize(x, observer.qparams()) for x in examples]))
+    batches = examples if observer.scheme.block else [torch.cat(examples, 1)]
+    expected = torch.cat([nq.fake_quantize(x, observer.update(x).qparams()) for x in batches], 1)
+    assert_equal(torch.cat(tuple(y), 1), expected)
+
+
+def test_one_graph_serves_every_module_and_observer():
+    shared = OBSERVERS["per channel"]()
+    modules = [nqt.FakeQuantize(each) for each in (shared, shared, OBSERVERS["per channel"]())]
+    compiled, reference = whole(lambda a, b, x: b(a(x) + 1)), OBSERVERS["per channel"]()
+    first = nq.fake_quantize(batch(0), reference.update(batch(0)).qparams()) + 1
+    assert_equal(
+        compiled(*modules[:2], batch(0)), nq.fake_quantize(first, reference.update(first).qparams())
+    )
+    compiled = whole(lambda module, x: module(x))
+    compiled(modules[2], batch(0))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for _ in range(3):
+            compiled(nqt.FakeQuantize(OBSERVERS["per channel"]()), batch(0))
+
+
+def test_two_compiled_checkpoints_may_come_before_one_backward_pass():
+    module, x = nqt.FakeQuantize(OBSERVERS["per tensor"]()), batch(0).requires_grad_()
+    compiled = whole(lambda x: checkpoint(lambda x: module(x).square(), x, use_reentrant=False))
+    (compiled(x).sum() + compiled(x / 2).sum()).backward()
+    assert_equal(x.grad, 2 * module.eval()(x.detach()) + module(x.detach() / 2))
+
+
+@EACH_OBSERVER
+def test_a_functional_call_with_the_first_buffers_keeps_what_it_observed(make):
+    module, observer = nqt.FakeQuantize(make()), make()
+    buffers = dict(module.named_buffers())
+    for x in map(batch, range(2)):
+        torch.func.functional_call(module, buffers, x)
+        assert module.qparams() == observer.update(x).qparams()
+
+
+def test_an_ensemble_has_the_range_of_each_model():
+    modules = [nqt.FakeQuantize(OwnObserver(UINT4)) for _ in range(2)]
+    for seed, module in enumerate(modules):
+        module(batch(seed)), module.eval()
+    (_, buffers), x = torch.func.stack_module_state(modules), batch(3)
+    y = torch.vmap(lambda own: torch.func.functional_call(modules[0], own, x))(buffers)
+    assert_equal(y, torch.stack([module(batch(3)) for module in modules]))
+    with pytest.raises(ValueError, match="must hold an observer's state"):
+        torch.func.functional_call(modules[0], {"observed_min": torch.zeros(9)}, batch(3))

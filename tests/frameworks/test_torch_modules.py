@@ -340,7 +340,7 @@ def test_training_gives_the_same_with_and_without_the_dispatcher(kind, scheme):
         with Watching():
             expected = step(watched, x)
         assert all(map(torch.equal, step(direct, x), expected))
-    assert "nbquant.fake_quantize_observed.default" in seen
+    assert "nbquant.call_module.default" in seen
     with pytest.warns(RuntimeWarning, match="skipped 192"):
         direct(dy)
     with pytest.raises(ValueError, match="as before"):

@@ -200,16 +200,12 @@ def test_a_trace_does_not_depend_on_the_size_of_an_input_that_needs_a_gradient()
         assert_equal(traced(large), reference(large))
 
 
-class OwnObserver(nq.MinMaxObserver):
-    """No operator can stand for a subclass."""
-
-
 UNTRACEABLE = {
     "input": lambda x: nq.fake_quantize(x, QP),
     "item of a list": lambda x: torch.from_numpy(nq.fake_quantize([x], QP)),
     "scale": lambda x: nqt.fake_quantize(x, nq.QParams("int4", x.max())),
     "out": lambda x: nq.fake_quantize(np.ones((2, 3), "f4"), QP, out=x),
-    "observer": lambda x: nqt.FakeQuantize(OwnObserver(nq.Scheme("int4")))(x),
+    "observer": lambda x: nqt.FakeQuantize(nq.MinMaxObserver(nq.Scheme("int4")))(x),
 }
 
 

@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import nbquant as nq
 import nbquant.torch as nt
@@ -63,7 +64,7 @@ def test_half_precision(dtype):
     small = nt.quantize_model(model)
     expected = nt.quantize_model(copy.deepcopy(model).float())
     assert_near(small(tokens()), expected(tokens()).to(dtype), 0.03)
-    assert_equal(expected.to(dtype)(tokens()), small(tokens()))
+    assert_equal(expected.type(dtype)(tokens()), small(tokens()))
     assert small.head.weight.dtype == expected.head.weight.dtype == dtype
 
 
@@ -133,6 +134,7 @@ def with_nan():
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), "has a parametrization"),
         (lambda: nn.Embedding(0, 4), "has an empty weight"),
         (hooked, "has hooks"),
+        (lambda: prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5), "has hooks"),
         (with_nan, "has a weight that is not finite"),
     ],
 )
@@ -155,7 +157,8 @@ def test_torchs_transformer_runs_the_new_layers(with_gradients, monkeypatch):
     layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 32)
     mask = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
-    small, reference = nt.quantize_model(model, INT4, activations=None), copy.deepcopy(model)
+    with pytest.warns(UserWarning, match=r"left layers\.0\.self_attn, .* weights of its own"):
+        small, reference = nt.quantize_model(model, INT4, activations=None), copy.deepcopy(model)
     for linear in reference.modules():
         if isinstance(linear, nn.Linear):
             linear.weight.data = rounded(linear.weight, INT4)
@@ -190,6 +193,8 @@ def test_the_weight_is_decoded_only_when_its_values_are_used():
         torch.Tensor.zero_,
         lambda w: w.data.mul_(2),
         lambda w: w.__setitem__(0, 1),
+        lambda w: w[0].zero_(),
+        lambda w: setattr(w, "data", expected),
         nn.init.normal_,
     ):
         with pytest.raises(RuntimeError, match="cannot be changed in place"):

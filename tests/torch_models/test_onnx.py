@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def exported(request, tmp_path):
     """Gives the model as a function of any batch, and counts its nodes."""
 
-    def export(model, x, dynamic=True):
+    def export(model, x, dynamic=True, fuses=False):
         path, options = tmp_path / "model.onnx", {"input_names": ["x"], "dynamo": request.param}
         if dynamic and request.param:
             options["dynamic_shapes"] = ({0: "batch"},)
@@ -38,7 +38,7 @@ def exported(request, tmp_path):
         torch.onnx.export(model.eval(), (x,), path, verbose=False, **options)
         settings = onnxruntime.SessionOptions()
         # Its fused int8 kernels round biases, and without VNNI they saturate.
-        settings.add_session_config_entry("session.disable_quant_qdq", "1")
+        settings.add_session_config_entry("session.disable_quant_qdq", str(int(not fuses)))
         session = onnxruntime.InferenceSession(path, settings)
         nodes = collections.Counter(node.op_type for node in onnx.load(path).graph.node)
         return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), nodes
@@ -105,6 +105,11 @@ def test_a_dynamic_model(activations, exported):
     assert (nodes["QuantizeLinear"], nodes["DequantizeLinear"]) == (
         (4, 8) if activations else (0, 4)
     )
+
+
+def test_a_relu_before_float8_survives_onnxruntimes_optimizer(exported):
+    model, x = nn.Sequential(nn.ReLU(), Calls(nq.QParams("float8_e4m3fn", 0.1))), torch.randn(4, 9)
+    assert_equal(exported(model, x, fuses=True)[0](x), model(x))
 
 
 def test_bags(exported):

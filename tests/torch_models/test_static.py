@@ -68,7 +68,7 @@ def test_a_layer_computes_the_float_layer_of_rounded_operands(name, scheme):
         )
     assert_equal(converted(x.detach()), converted(x))
     assert converted(x.detach()).is_contiguous()
-    assert_equal(converted.weight, reference.weight)
+    assert_equal(converted.weight, reference.weight.data)
 
 
 def test_inputs_of_any_order_and_dtype():
@@ -131,6 +131,25 @@ def test_each_converted_layer_gives_the_prepared_one_s_result():
     assert_equal(model.state_dict(), before)
 
 
+class Pooling(nn.Module):
+    def __init__(self, first, pool):
+        super().__init__()
+        self.first, self.pool, self.last = first, pool, nn.Conv2d(6, 3, 1)
+
+    def forward(self, x):
+        return self.last(self.pool(self.first(x).relu()))
+
+
+def test_a_pool_stays_where_other_code_may_want_what_comes_before_it():
+    class WithFeatures(Pooling):
+        def features(self, x):
+            return self.first(x)
+
+    layers = nn.Conv2d(3, 6, 1), nn.MaxPool2d(2)
+    assert isinstance(nt.prepare(WithFeatures(*layers)).pool, nn.MaxPool2d)
+    assert isinstance(nt.prepare(nn.Sequential(*layers, nn.Conv2d(6, 3, 1)))[1], nn.MaxPool2d)
+
+
 @pytest.mark.parametrize(
     "pool", [nn.MaxPool2d(2), nn.MaxPool2d(3, 2, 1), nn.MaxPool2d((2, 3), 1, 1, 2)], ids=str
 )
@@ -140,10 +159,11 @@ def test_pieces_of_any_size_give_the_same(most_bytes, groups, pool, monkeypatch)
     monkeypatch.setattr(_static, "_BYTES_PER_THREAD", most_bytes)
     first = nn.Conv2d(6, 6, 3, (2, 1), (4, 1), groups=groups)
     x = torch.randn(5, 6, 21, 9)
-    converted = nt.convert(calibrated(nn.Sequential(first, nn.ReLU(), pool, nn.Conv2d(6, 3, 1)), x))
-    apart = calibrated(nn.Sequential(first, nn.ReLU(), pool, nn.Conv2d(6, 3, 1)), x, ignore="2")
-    assert (type(converted[2]), type(apart[2])) == (nn.Identity, nn.MaxPool2d)
-    assert_near(converted[:3](x), apart[:3](x))
+    model = Pooling(first, pool)
+    converted, apart = (nt.convert(calibrated(model, x, ignore=each)) for each in ((), "pool"))
+    assert (type(converted.pool), type(apart.pool)) == (nn.Identity, nn.MaxPool2d)
+    assert_equal(converted(x), apart(x))
+    assert_near(apart.first(x), calibrated(first, x)(x))
     assert_equal(converted(x), torch.cat([converted(image[None]) for image in x]))
 
 
@@ -169,6 +189,7 @@ class Wired(nn.Module):
         (lambda m, x, _: m.norm(m.conv(x)) + m.norm.running_mean.sum(), False),
         (lambda m, x, _: m.norm(y := m.conv(x)) + (y if m.training else 0), False),
         (lambda m, x, extra: m.norm(y := m.conv(x)) + (y if extra is None else 0), False),
+        (lambda m, x, _: vars(m).update(kept=(y := m.conv(x))) or m.norm(y), False),
     ],
 )
 def test_a_norm_is_folded_only_where_nothing_can_tell(wiring, is_folded):
@@ -181,9 +202,64 @@ def test_a_norm_is_folded_only_where_nothing_can_tell(wiring, is_folded):
 def test_a_model_that_cannot_be_traced_is_folded_where_its_parts_can():
     model = Wired(lambda m, x, _: m.norm(m.conv(x)) if x.sum() > -1e9 else x).eval()
     model.other = randomize_norms(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)))
-    with pytest.warns(UserWarning, match="prepare left norm .* cannot trace"):
+    with pytest.warns(UserWarning, match="prepare left norm .* cannot follow"):
         converted = nt.convert(calibrated(model, images()))
     assert (type(converted.norm), type(converted.other[1])) == (nn.BatchNorm2d, nn.Identity)
+    assert_near(converted(images()), model(images()), 0.03)
+
+
+class Tapping(Wired):
+    def forward(self, x):
+        results = [x[None] if x.dim() == 3 else x]
+        for module in self.other:
+            results.append(module(results[-1]))
+        return results[1]
+
+
+class TestingTypes(Wired):
+    __test__ = False
+
+    def forward(self, x, extra=None):
+        y = self.conv(x)
+        return self.norm(y + extra if isinstance(extra, torch.Tensor) else y)
+
+
+class Flagged(Wired):
+    def forward(self, x, extra=False):
+        y = self.conv(x)
+        return y if extra is True else self.norm(y)
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra"), [(Tapping, ()), (TestingTypes, (torch.ones(1),)), (Flagged, (True,))]
+)
+def test_what_a_trace_would_miss_is_not_folded(kind, extra):
+    model = kind(None).eval()
+    model.other = randomize_norms(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))).eval()
+    with pytest.warns(UserWarning, match="cannot be folded"):
+        prepared = nt.prepare(model)
+    assert_near(prepared(images(), *extra), model(images(), *extra), 0.03)
+
+
+def test_a_norm_with_code_of_its_own_is_named():
+    class WithReLU(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    with pytest.warns(UserWarning, match="left 1 .* has code of its own, from WithReLU"):
+        nt.prepare(nn.Sequential(nn.Conv2d(3, 3, 1), WithReLU(3)))
+
+
+def test_tracing_cannot_change_the_model():
+    model = Wired(lambda m, x, _: [p.data.zero_() for p in m.parameters()] and m.norm(m.conv(x)))
+    before = copy.deepcopy(model.state_dict())
+    nt.prepare(model)
+    assert_equal(model.state_dict(), before)
+
+
+def test_a_layer_that_stays_prepared_passes_no_odd_strides_on():
+    model = Wired(lambda m, x, _: m.other(m.conv(x)).view(4, -1).view_as(x))
+    converted = nt.convert(calibrated(model, images()), ignore="other")
     assert_near(converted(images()), model(images()), 0.03)
 
 
@@ -263,7 +339,7 @@ def test_converting_before_data_names_the_layers():
 
 def test_torchs_transformer():
     model, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), torch.randn(2, 5, 16)
-    with pytest.warns(UserWarning, match="self_attn.out_proj .* never called"):
+    with pytest.warns(UserWarning, match="self_attn.out_proj .* never called|left self_attn in"):
         converted = nt.convert(calibrated(model, x))
     assert isinstance(converted.linear2, nt.Int8Layer)
     assert_near(converted(x), model(x), 0.01)
@@ -273,7 +349,7 @@ def test_torchs_transformer():
     "change",
     [
         lambda m: m.weight_codes.neg_(),
-        lambda m: m.input_scale.mul_(2),
+        lambda m: m.input_scale.data.mul_(2),
         lambda m: setattr(m, "bias", m.bias + 1),
     ],
 )

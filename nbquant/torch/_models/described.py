@@ -1,20 +1,33 @@
-"""Keeps codes from being loaded into a module that would read them otherwise."""
+"""Keeps codes from being cast, or loaded into a module that would read them otherwise."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nbquant._base.printable import printable
+from nbquant.torch._functional import without_cast
 
 
 class Described(nn.Module):
     """Its `state_dict` has `description`, a text in UTF-8, which a loaded state must share."""
 
-    def _describe(self, text: str) -> None:
-        self._description = text
+    #: The buffers that follow a cast of the model. No other may be rounded.
+    _CAST: tuple[str, ...] = ()
+
+    def _describe(self, text: str, dtype: torch.dtype) -> None:
+        """`dtype` is that of the float weight."""
+        self._description, self._dtype = text, dtype
         self.register_buffer(
             "description", torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
+        cast, moved = [self._buffers[name] for name in self._CAST], without_cast(fn)
+        return super()._apply(
+            lambda t: fn(t) if any(t is each for each in cast) else moved(t), recurse
         )
 
     def _load_from_state_dict(

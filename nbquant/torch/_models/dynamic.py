@@ -70,6 +70,7 @@ def quantize_model(
             for layer in sorted(layers, key=lambda layer: isinstance(layer, _TABLES)):
                 source = replacements[layer] = _quantized(layer, source, activations)
         result = with_replacements(model, replacements)
+    selection.leave_other_weights("has weights of its own, and is no linear layer or embedding")
     selection.warn("quantize_model")
     return result
 

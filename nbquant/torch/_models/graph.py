@@ -4,17 +4,19 @@ Its graphs are only read. The model keeps its own code, so it keeps its class an
 a part that cannot be traced only loses what a graph would have told.
 """
 
-import copy
 import inspect
+import itertools
 import warnings
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from nbquant.torch._models.selection import has_hooks, own_behaviour
+from nbquant.torch._models import bytecode
+from nbquant.torch._models.selection import deep_copy, has_hooks, own_behaviour
 
 _NORMS = nn.BatchNorm1d, nn.BatchNorm2d
 #: The methods whose results, or whose success, depend on a tensor's strides.
@@ -35,44 +37,52 @@ class Flow:
         self._modules: dict[fx.Node, nn.Module] = {}
         #: The modules whose parameters or buffers some other code reads.
         self._read: set[nn.Module] = set()
-        #: The norms whose parents could not be traced.
-        self.unseen_norms: list[nn.Module] = []
-        self._is_whole = self._explore(model)
+        #: The nodes whose results the model keeps, as in `self.features = y`.
+        self._kept: set[fx.Node] = set()
+        #: The norms that may follow a layer and cannot be folded, each with the reason.
+        self.missed_norms: dict[nn.Module, str] = {}
+        self._model, self._is_whole = model, self._explore(model)
 
     def followers(
-        self, layer: nn.Module, is_ignored: Callable[[nn.Module], bool]
+        self, layer: Any, is_ignored: Callable[[nn.Module], bool]
     ) -> tuple[nn.Module | None, nn.Module | None]:
         """The batch norm and the max pool that the layer can take over."""
         calls, is_image = self._calls[layer], isinstance(layer, nn.Conv2d)
-        norm: Any = self._sole_user(layer, calls, nn.BatchNorm2d if is_image else nn.BatchNorm1d)
-        fits = norm and norm.running_var is not None and norm.num_features == len(layer.weight)  # type: ignore[arg-type]
+        norm = self._sole_user(layer, calls, nn.BatchNorm2d if is_image else nn.BatchNorm1d)
+        fits = norm and norm.running_var is not None and norm.num_features == len(layer.weight)
         norm = norm if fits and not is_ignored(norm) else None
-        # Code that is not in a graph may well want a layer's result before it is pooled.
         if not (is_image and self._is_whole and self.hides_strides(layer)):
             return norm, None
         calls = [self._past_relu(call) for call in (self._calls[norm] if norm else calls)]
-        pool: Any = self._sole_user(layer, calls, nn.MaxPool2d)
+        pool = self._sole_user(layer, calls, nn.MaxPool2d)
         fits = pool and not (pool.ceil_mode or pool.return_indices or is_ignored(pool))
-        return norm, pool if fits else None
+        return norm, pool if fits and all(map(self._has_one_use, (layer, pool))) else None
 
-    def _sole_user(
-        self, layer: nn.Module, calls: list[fx.Node], kind: type[nn.Module]
-    ) -> nn.Module | None:
+    def _has_one_use(self, module: nn.Module) -> bool:
+        """The results before a pool are what people slice a `Sequential` or write a method for."""
+        path, _, name = self._names[module][0].rpartition(".")
+        return bytecode.methods_that_use(self._model.get_submodule(path), name) == 1
+
+    def _sole_user(self, layer: nn.Module, calls: list[fx.Node], kind: type[nn.Module]) -> Any:
         """A plain module of that kind, which alone takes these results, and takes nothing else."""
-        users = {self._modules.get(_only_user(call)) for call in calls}
-        user: Any = users.pop() if len(users) == 1 else None
-        if not isinstance(user, kind) or own_behaviour(user, (kind,)):
+        users = {self._modules.get(self._only_user(call)) for call in calls}
+        user = users.pop() if len(users) == 1 else None
+        if user is None or not isinstance(user, kind):
+            return None
+        if reason := own_behaviour(user, (kind,)):
+            self.missed_norms |= {user: reason} if isinstance(user, _NORMS) else {}
             return None
         is_private = all(len(self._names[m]) == 1 and m not in self._read for m in (layer, user))
         return user if is_private and len(self._calls[user]) == len(calls) else None
 
+    def _only_user(self, node: fx.Node) -> Any:
+        return next(iter(node.users)) if len(node.users) == 1 and node not in self._kept else None
+
     def _past_relu(self, call: fx.Node) -> fx.Node:
         """A ReLU keeps the order of values, so it can as well come after a max pool."""
-        user = _only_user(call)
-        module = self._modules.get(user)
-        is_module = (
-            module is not None and type(module) in (nn.ReLU, nn.ReLU6) and not has_hooks(module)
-        )
+        user = self._only_user(call)
+        module: Any = self._modules.get(user)
+        is_module = type(module) in (nn.ReLU, nn.ReLU6) and not has_hooks(module)
         return user if is_module or (user is not None and user.target in _RELUS) else call
 
     def hides_strides(self, layer: nn.Module) -> bool:
@@ -96,49 +106,70 @@ class Flow:
             return not is_known or getattr(node.target, "__name__", "") in _STRIDED
         return node.op == "output" or node.target in _STRIDED
 
-    def _explore(self, module: nn.Module) -> bool:
+    def _explore(self, module: nn.Module, is_called_whole: bool = True) -> bool:
         """Traces it, or else its children. True if it was traced."""
         if not any(isinstance(m, (*_NORMS, nn.Conv1d, nn.Conv2d)) for m in module.modules()):
             return False
         if isinstance(module, _NORMS):
-            self.unseen_norms.append(module)
+            self.missed_norms[module] = "has a parent that torch.fx cannot follow"
             return False
-        try:
-            graphs = [] if module in self._layers else list(_graphs_of(module))
-        # A forward method can fail in any way on what stands for its input.
-        except Exception:
-            for child in module.children():
-                self._explore(child)
-            return False
-        for node in (node for graph in graphs for node in graph.nodes):
-            if node.op == "call_module":
-                called = self._modules[node] = module.get_submodule(node.target)
-                self._calls[called].append(node)
-            elif node.op == "get_attr":
-                self._read.add(module.get_submodule(node.target.rpartition(".")[0]))
-        return True
+        tracers = _traces_of(module) if is_called_whole and module not in self._layers else []
+        for tracer in tracers:
+            self._kept.update(proxy.node for proxy in tracer.kept)
+            for node in tracer.graph.nodes:
+                self._note(module, node)
+        for name, child in () if tracers else module.named_children():
+            self._explore(child, bytecode.only_calls(module, name))
+        return bool(tracers)
 
-
-def _only_user(node: fx.Node) -> Any:
-    return next(iter(node.users)) if len(node.users) == 1 else None
+    def _note(self, root: nn.Module, node: Any) -> None:
+        if node.op == "call_module":
+            called = self._modules[node] = root.get_submodule(node.target)
+            self._calls[called].append(node)
+        elif node.op == "get_attr":
+            self._read.add(root.get_submodule(node.target.rpartition(".")[0]))
 
 
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
+    def __init__(self, module: nn.Module, is_training: bool, fixed: dict[str, Any] | None) -> None:
+        """Tracing runs the user's code, which may change anything, so that gets a double."""
+        super().__init__()
+        self._proxies: weakref.WeakValueDictionary[fx.Node, fx.Proxy] = (
+            weakref.WeakValueDictionary()
+        )
+        shapes = {id(p): nn.Parameter(p.detach().to("meta"), False) for p in module.parameters()}
+        double = deep_copy(module, shapes).train(is_training)
+        _check_traceable(double)
+        self.trace(double, fixed)
+        self.kept = list(self._proxies.values())
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return self._proxies.setdefault(node, super().proxy(node))
+
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         is_ours = type(module).__module__.startswith("nbquant.")
         is_layer = isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d, *_NORMS))
-        return is_ours or is_layer or super().is_leaf_module(module, name)
+        is_leaf = is_ours or is_layer or super().is_leaf_module(module, name)
+        if not is_leaf:
+            _check_traceable(module)
+        return is_leaf
 
 
-def _graphs_of(module: nn.Module) -> Iterator[fx.Graph]:
-    """One for each mode, with and without the optional arguments."""
-    parameters = inspect.signature(module.forward).parameters.values()
-    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-    for is_training in True, False:
-        for fixed in (None, defaults) if defaults else (None,):
-            # Tracing runs the user's code, which may keep what it is given.
-            double = copy.deepcopy(module, {id(p): p for p in module.parameters()})
-            with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
-                yield _Tracer().trace(double.train(is_training), fixed)
+def _check_traceable(module: nn.Module) -> None:
+    if bytecode.hides_branches(module):
+        raise fx.proxy.TraceError(f"{type(module).__name__} may branch on an argument's type")
+
+
+def _traces_of(module: nn.Module) -> list[_Tracer]:
+    """One for each mode, with and without the optional arguments. None if any fails."""
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        cases = itertools.product((True, False), (None, defaults) if defaults else (None,))
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
+            return [_Tracer(module, *case) for case in cases]
+    # A forward method can fail in any way on what stands for its input.
+    except Exception:
+        return []

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from nbquant._base.checks import is_instance
-from nbquant._base.eager import is_compiled
 from nbquant._interop.frameworks import torch_library
 from nbquant._ops.choose import quantize_dynamic
 from nbquant._ops.quantized import Packed, Quantized
@@ -19,7 +18,7 @@ from nbquant.torch import _onnx
 from nbquant.torch._functional import seed_tensor
 from nbquant.torch._models import packed_ops
 from nbquant.torch._models.described import Described
-from nbquant.torch._models.lazy_weight import LazyWeight
+from nbquant.torch._models.lazy_weight import weight_from
 from nbquant.torch._models.selection import copy_attributes
 
 _DATA = "packed_weight"
@@ -34,22 +33,24 @@ class Holder(Described):
     """The buffer `packed_weight` has the codes, scales and zero points, as kernels read them."""
 
     packed_weight: Tensor
+    #: What tied modules share: `is_tied`; the buffer as `data`, which stays real while an exporter
+    #: traces them; and as `loaded_by`, what stands for the call of `load_state_dict` that set it.
+    _shared: SimpleNamespace
 
     def __init__(self, layer: nn.Module, weights: "Scheme | Holder", panel: int) -> None:
         """If `weights` is a module, the two share a weight."""
         super().__init__()
         copy_attributes(layer, self)
         weight: Any = layer.weight
-        self._dtype, self._is_transposed = weight.dtype, is_transposed(layer)
+        self._is_transposed = is_transposed(layer)
         matrix = weight.detach().T if self._is_transposed else weight.detach()
         self._shape = tuple(matrix.shape)
         if isinstance(weights, Holder):
-            self._describe(weights._description)
-            self._shared: Any = weights._shared
+            self._describe(weights._description, weight.dtype)
+            self._shared = weights._shared
             self._shared.is_tied = True
         else:
-            self._describe(packed_ops.description_of(self._shape, weights, panel))
-            # Unlike the buffer, `data` stays real while an exporter traces the module.
+            self._describe(packed_ops.description_of(self._shape, weights, panel), weight.dtype)
             data = _arranged(matrix, weights, self._description)
             self._shared = SimpleNamespace(data=data, is_tied=False, loaded_by=None)
         self.register_buffer(_DATA, self._shared.data)
@@ -57,10 +58,8 @@ class Holder(Described):
     @property
     def weight(self) -> Tensor:
         """The values that the codes stand for. They are decoded on each use, and are read-only."""
-        if is_compiled() or torch_library().is_watched(self.packed_weight):
-            return self._weight_values()
         shape = self._shape[::-1] if self._is_transposed else self._shape
-        return LazyWeight(self._weight_values, shape, self._dtype, self.packed_weight.device)
+        return weight_from(self.packed_weight, self._weight_values, shape, self._dtype)
 
     def packed(self) -> Packed:
         """A copy of the codes and their qparams in NumPy, with a row for each output or index."""
@@ -102,7 +101,6 @@ class Holder(Described):
         was_moved = self._shared.is_tied and self.packed_weight is not self._shared.data
         super()._apply(fn, recurse)
         self.packed_weight = self._shared.data if was_moved else self.packed_weight
-        self._dtype = fn(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -114,10 +112,20 @@ class Holder(Described):
         if is_stored and not keep_vars:
             del destination[prefix + _DATA]
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        # The list of missing keys stands for one call of `load_state_dict`.
-        missing_keys, key, shared = others[2], prefix + _DATA, self._shared
-        super()._load_from_state_dict(state_dict, prefix, *others)
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        *errors: list[str],
+    ) -> None:
+        """A tied weight is not missing if this call, known by its list, has loaded it."""
+        key, shared = prefix + _DATA, self._shared
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, *errors
+        )
         if key in state_dict and shared.is_tied:
             shared.loaded_by = missing_keys
         elif shared.loaded_by is missing_keys:

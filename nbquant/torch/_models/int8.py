@@ -1,8 +1,7 @@
 """The module that `convert` puts in the place of a prepared layer."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +13,10 @@ from nbquant._values.qparams import QParams, scaling_of
 from nbquant._values.rule import checked_rule
 from nbquant.torch import _onnx
 from nbquant.torch._direct import is_direct
-from nbquant.torch._functional import without_cast
 from nbquant.torch._models import int8_ops
 from nbquant.torch._models.described import Described
 from nbquant.torch._models.layer_kinds import LayerLike
+from nbquant.torch._models.lazy_weight import weight_from
 from nbquant.torch._models.prepared import PreparedLayer
 
 #: The operator's tensors, after the input.
@@ -47,7 +46,7 @@ class Int8Layer(Described, LayerLike):
         """`weight` has a row of codes for each output. All the tensors are on the CPU."""
         super().__init__()
         self._take_options(layer)
-        self._has_norm, self._dtype = layer.norm is not None, layer.weight.dtype
+        self._has_norm = layer.norm is not None
         (codes, qp), outputs = weight, len(layer.weight)
         tensors = (
             codes.reshape(layer.weight.shape),
@@ -62,9 +61,8 @@ class Int8Layer(Described, LayerLike):
         rounding = "nearest_even" if input.rounding == "stochastic" else input.rounding
         rule = checked_rule(scaling_of(input).rule.format, rounding, input.arithmetic, True)
         self._input_settings = settings_text(rule, TENSOR)
-        self._describe(
-            f"weights of {codes.dtype}, and inputs from {rule.format.min} to {rule.format.max}"
-        )
+        ends = (f"from {each.min} to {each.max}" for each in (qp.format, rule.format))
+        self._describe("weights {}, and inputs {}".format(*ends), layer.weight.dtype)
         self.pool = copy.deepcopy(layer.pool)
         options, pool = self._operator_options(layer.hides_strides), layer.pool
         window = pool and [pool.kernel_size, pool.stride, pool.padding, pool.dilation]
@@ -72,7 +70,12 @@ class Int8Layer(Described, LayerLike):
 
     @property
     def weight(self) -> Tensor:
-        return int8_ops.weight_values(*self._tensors()[:3]).to(self._dtype)
+        codes, scale, zero_point, *_ = self._tensors()
+
+        def decode() -> Tensor:
+            return int8_ops.weight_values(codes, scale, zero_point).to(self._dtype)
+
+        return weight_from(codes, decode, codes.shape, self._dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         if self._has_norm:
@@ -128,10 +131,6 @@ class Int8Layer(Described, LayerLike):
             x.float(), scale, zero_point, *settings_from(self._input_settings)
         )
         return self._in_floats(rounded, weight, bias).to(x.dtype)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._dtype = fn(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
-        return super()._apply(without_cast(fn), recurse)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         # A tensor that was made in inference mode does not count its changes.

@@ -4,7 +4,6 @@ import functools
 import json
 import weakref
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -50,8 +49,10 @@ class _Ready:
     """A layer as the kernels take it, which depends on the CPU, and so cannot be its buffers."""
 
     def __init__(self, text: str, buffers: tuple[Tensor, ...]) -> None:
-        self.stamp, options = _stamp(text, buffers), _options(text)
-        codes, scale, zero, bias, *numbers = (host_array("a buffer", each)[1] for each in buffers)
+        self._stamp, options = _stamp(text, buffers), _options(text)
+        codes, scale, zero, bias, *numbers = (
+            host_array("a buffer", each.detach())[1] for each in buffers
+        )
         weight = Quantized(_with_four_axes(codes), QParams(codes.dtype, scale, zero, axis=0))
         rule, _ = settings_from(options.input)
         qparams = QParams(rule.format, *numbers, **rule.options)
@@ -62,6 +63,14 @@ class _Ready:
         self._routines: dict[Any, tuple[Callable[[], Tensor], Callable[[int, int], None]]] = {}
         # While these live, no other tensor can have an address that is in the stamp.
         self._storages = [each.untyped_storage() for each in buffers]
+        self._numbers = [scale, zero, bias, *numbers]
+        self._content = [each.tobytes() for each in self._numbers]
+
+    def is_for(self, text: str, buffers: tuple[Tensor, ...]) -> bool:
+        """torch counts no write to `.data`, so all but the codes are compared."""
+        return self._stamp == _stamp(text, buffers) and self._content == [
+            each.tobytes() for each in self._numbers
+        ]
 
     def __call__(self, x: Tensor) -> Tensor:
         is_strided = x.layout == torch.strided
@@ -87,16 +96,12 @@ _LAST = torch.channels_last
 _MOST_SHAPES = 64
 #: By the `id` of the codes, for as long as they live.
 _READY: dict[int, _Ready | None] = {}
-_VERSION = attrgetter("_version")
 
 
 def _stamp(text: str, buffers: tuple[Tensor, ...]) -> list[Any]:
-    """It changes whenever torch changes a buffer."""
-    try:
-        versions = list(map(_VERSION, buffers))
-    except RuntimeError:
-        versions = []  # Tensors that were made in inference mode have none.
-    return [text, *map(Tensor.data_ptr, buffers), *versions]
+    """Where the buffers are, and how often the codes were changed, if torch counts that."""
+    codes = buffers[0]
+    return [text, codes.is_inference() or codes._version, *map(Tensor.data_ptr, buffers)]
 
 
 def forget(codes: Tensor) -> None:
@@ -121,7 +126,7 @@ def int8_conv2d(
     """`codes` may lack its third axis, or its last two. The result is float32."""
     buffers = codes, scale, zero_point, bias, input_scale, input_zero_point
     ready = _READY.get(id(codes))
-    if ready is None or ready.stamp != _stamp(options, buffers):
+    if ready is None or not ready.is_for(options, buffers):
         if id(codes) not in _READY:
             weakref.finalize(codes, _READY.pop, id(codes), None)
         ready = _READY[id(codes)] = _Ready(options, buffers)

@@ -1,13 +1,15 @@
 """What a parent gets when it reads the `weight` of a module that holds only codes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
 
 from nbquant._base.blocks import Shape
+from nbquant._base.eager import is_compiled
+from nbquant._interop.frameworks import torch_library
 
 
 class LazyWeight(Tensor):
@@ -18,33 +20,32 @@ class LazyWeight(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     decode: Callable[[], Tensor]
+    like: Tensor
 
     def __new__(
-        cls, decode: Callable[[], Tensor], shape: Shape, dtype: torch.dtype, device: torch.device
+        cls, decode: Callable[[], Tensor], like: Tensor, device: torch.device
     ) -> "LazyWeight":
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        weight.decode = decode
+        """`like` is a meta tensor of the form that `decode` gives."""
+        form: Any = {"strides": like.stride(), "dtype": like.dtype, "device": device}
+        weight = Tensor._make_wrapper_subclass(cls, like.shape, **form)
+        weight.decode, weight.like = decode, like
         return weight
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op is torch.ops.aten.detach.default:
-            return cls(args[0].decode, args[0].shape, args[0].dtype, args[0].device)
-        schema = op._schema.arguments
-        given = dict(zip((each.name for each in schema), args, strict=False)) | (kwargs or {})
+        first, kwargs, schema = args[0], kwargs or {}, op._schema.arguments
+        # A view stays lazy, so that a write to it is refused too.
+        is_view = op.is_view and isinstance(first, cls)
+        if is_view and isinstance(like := op(first.like, *args[1:], **kwargs), Tensor):
+            return cls(lambda: op(first.decode(), *args[1:], **kwargs), like, first.device)
+        given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
         written = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
         if any(isinstance(leaf, cls) for leaf in _pytree.tree_leaves(written)):
-            raise RuntimeError(
-                "a quantized weight cannot be changed in place: change the float model, "
-                "and quantize that again"
-            )
-        args, kwargs = _pytree.tree_map_only(
-            cls, lambda weight: weight.decode(), (args, kwargs or {})
-        )
+            _refuse()
+        args, kwargs = _pytree.tree_map_only(cls, lambda weight: weight.decode(), (args, kwargs))
         return op(*args, **kwargs)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.fill_(0)
+    data = property(Tensor.detach, lambda self, value: _refuse())
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.decode())
@@ -60,3 +61,19 @@ class LazyWeight(Tensor):
 
     def tolist(self) -> Any:
         return self.decode().tolist()
+
+
+def weight_from(
+    buffer: Tensor, decode: Callable[[], Tensor], shape: Shape, dtype: torch.dtype
+) -> Tensor:
+    """A compiler drops what is not used by itself, so it gets the values."""
+    if is_compiled() or torch_library().is_watched(buffer):
+        return decode()
+    return LazyWeight(decode, torch.empty(shape, dtype=dtype, device="meta"), buffer.device)
+
+
+def _refuse() -> NoReturn:
+    raise RuntimeError(
+        "a quantized weight cannot be changed in place: change the float model, "
+        "and quantize that again"
+    )

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nbquant._base.formats import Int
+from nbquant._interop.tensor_checks import check_dispatchable
 from nbquant._values.scheme import Scheme
 from nbquant.nn._packed.fields import PANEL
 from nbquant.nn._packed.kernel import product_for
@@ -27,6 +28,7 @@ class QuantizedLinear(Holder):
     QuantizedLinear(64, 8, int8, axis=0, activations='dynamic')
     """
 
+    _CAST = ("bias",)
     bias: Tensor | None
     #: What `convert` gives it, for an input that has a fixed range.
     input_quantizer: nn.Module | None
@@ -48,6 +50,7 @@ class QuantizedLinear(Holder):
         quantizes = self.activations is not None
         if is_direct(x, bias):
             return packed_ops.packed_linear(x, data, bias, self._description, quantizes)
+        check_dispatchable("input", x)
         if _onnx.is_exporting():
             return functional.linear(self._rounded(x) if quantizes else x, self._matrix(), bias)
         return packed_ops.linear(x, data, bias, self._description, quantizes)

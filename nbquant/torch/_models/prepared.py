@@ -28,6 +28,8 @@ class PreparedLayer(LayerLike):
     bias: nn.Parameter | None
     norm: Any
     input_quantizer: FakeQuantize | None
+    #: For one among converted layers, whose channels-last images it must not pass on.
+    returns_contiguous = False
 
     def __init__(
         self,
@@ -55,7 +57,8 @@ class PreparedLayer(LayerLike):
                 return self._pooled(self.norm(self._before_norm(x)))
         weight, bias = self.folded()
         bias = None if bias is None else bias.to(self.weight.dtype)
-        return self._pooled(self._in_floats(x, self._rounded(weight), bias))
+        y = self._pooled(self._in_floats(x, self._rounded(weight), bias))
+        return y.contiguous() if self.returns_contiguous else y
 
     def folded(self) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias, with the running statistics of any norm, and before rounding."""

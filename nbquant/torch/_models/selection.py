@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from nbquant._base import checks
 from nbquant._base.blocks import Shape
@@ -20,6 +21,8 @@ Patterns: TypeAlias = str | Iterable[str]
 
 INT8_PER_CHANNEL = Scheme("int8", "symmetric", axis=0)
 _MOST_NAMES = 6
+#: The share of a model's weights that may stay without a word, as no layer holds them.
+_MUCH = 0.2
 #: What a subclass may define, and still do just what its base does.
 _HARMLESS = ("reset_parameters", "extra_repr")
 
@@ -66,11 +69,28 @@ class Selection:
     def leave(self, layer: nn.Module, reason: str) -> None:
         self._left[reason].append(self.names[layer][0])
 
+    def leave_other_weights(self, reason: str, usual: tuple[type, ...] = ()) -> None:
+        """Names the modules of other kinds that have matrices, if those are much of the model."""
+        others = [
+            m for m in self.names if not isinstance(m, (*self._kinds, *usual, ParametrizationList))
+        ]
+        sizes = {
+            m: _matrix_size(m) for m in others if not self.is_ignored(m) and self.scheme_for(m)
+        }
+        if sum(sizes.values()) > _MUCH * sum(map(_matrix_size, self.names)):
+            for module in filter(sizes.get, sizes):
+                self.leave(module, reason)
+
     def warn(self, function: str) -> None:
         for reason, names in self._left.items():
             subject = "it" if len(names) == 1 else "each"
             message = f"{function} left {listed(names)} in floating point, as {subject} {reason}"
             warnings.warn(message, stacklevel=3)
+
+
+def _matrix_size(module: nn.Module) -> int:
+    own = module.parameters(recurse=False)
+    return sum(p.numel() for p in own if not nn.parameter.is_lazy(p) and p.ndim > 1)
 
 
 def names_in(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -136,7 +156,16 @@ def with_replacements(
 ) -> Model:
     """A deep copy, which never copies the modules that it replaces. `copies` is an earlier memo."""
     memo = (copies or {}) | {id(old): new for old, new in replacements.items()}
-    return without_fused_layers(copy.deepcopy(model, memo))
+    return without_fused_layers(deep_copy(model, memo))
+
+
+def deep_copy(model: Model, memo: dict[int, Any]) -> Model:
+    """Pruning leaves a module with a weight that was computed, which torch refuses to copy."""
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    return copy.deepcopy(model, memo)
 
 
 def without_fused_layers(model: Model) -> Model:

@@ -89,9 +89,13 @@ def prepare(
             )
             replacements |= {each: nn.Identity().train(each.training) for each in followers if each}
         result = with_replacements(model, replacements, copies)
-    for norm in flow.unseen_norms:
+    for norm, reason in flow.missed_norms.items():
         if schemes and not selection.is_ignored(norm):
-            selection.leave(norm, "is a batch norm whose parent torch.fx cannot trace, to fold it")
+            selection.leave(norm, f"is a batch norm that cannot be folded: it {reason}")
+    tables = nn.Embedding, nn.EmbeddingBag
+    selection.leave_other_weights(
+        "has weights of its own, and is no Linear, Conv1d or Conv2d", tables
+    )
     selection.warn("prepare")
     return result
 
@@ -146,6 +150,9 @@ def convert(prepared: Model, *, ignore: Patterns = ()) -> Model:
         converted = {layer: _converted(layer) for layer in layers}
         replacements: Any = {old: new for old, new in converted.items() if new is not None}
         result = freeze(with_replacements(prepared, replacements)).cpu().eval()
+    for module in result.modules():
+        if isinstance(module, PreparedLayer):
+            module.returns_contiguous = not module.hides_strides
     if left := [names[layer][0] for layer in layers if converted[layer] is None]:
         warnings.warn(
             f"convert left {listed(left)} rounding in floating point: the int8 layers take "
