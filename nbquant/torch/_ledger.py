@@ -65,7 +65,7 @@ class TensorLedger(Ledger):
     @property
     def state(self) -> State | None:  # type: ignore[override]
         if self.tensors.min.data_ptr() != self._address:
-            self.adopt(self.tensors)
+            self.adopt(widened(self.tensors))
         elif not self._has_seen and (self._home.is_host or self._versions() != self._stamp):
             self._catch_up()
         return self._views if self._has_seen else None
@@ -156,6 +156,13 @@ class TensorLedger(Ledger):
         # Every batch adds to the counts of the first block.
         counts = None if histogram is None else histogram[(0,) * lo.ndim].tobytes()
         return lo.tobytes(), hi.tobytes(), counts
+
+
+def widened(tensors: State) -> State:
+    """FSDP casts every buffer to its own dtype, whatever the module says."""
+    if tensors.min.itemsize >= 4:
+        return tensors
+    return tensors._replace(min=tensors.min.float(), max=tensors.max.float())
 
 
 class _Shapeless(Tensor):

@@ -202,6 +202,9 @@ def test_the_observer_follows_whatever_is_done_to_the_buffers():
     assert (module(torch.tensor([3.0])), module.observed_max.is_shared()) == (3, True)
     module.observed_max.data.mul_(2)
     assert (module.observer.max, module(torch.tensor([3.0]))) == (510, 4)
+    for buffer in module.observed_min, module.observed_max:
+        buffer.data = buffer.bfloat16()
+    assert module(torch.tensor([3.0])) == 4
     module.observed_min, module.observed_max = torch.tensor(0.0), torch.tensor(1020.0)
     assert (module(torch.tensor([5.0])), module.state_dict()["observer.max"]) == (4, 1020)
     given = {"observed_min": torch.tensor(0.0), "observed_max": torch.tensor(255.0)}

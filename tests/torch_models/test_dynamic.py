@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 
 import nbquant as nq
 import nbquant.torch as nt
-from tests.nn.packed import check_product
+from tests.nn.packed import check_product, rounded_to_int8
 from tests.torch_models.models import (
     INT4,
     Tied,
@@ -56,6 +56,13 @@ def test_dynamic_inputs_are_rounded_as_the_manual_says(scheme):
     assert small(x[:0]).shape == (0, 70)
     assert (small.packed().unpack().codes == weight.codes).all()
     assert small.packed().qparams == weight.qparams
+
+
+def test_an_outlier_spoils_few_inputs_of_a_head():
+    head, x = nn.Linear(64, 513, bias=False), torch.randn(5, 64)
+    x[:, 0] = 300
+    values = torch.from_numpy(rounded_to_int8(x.numpy(), 32)).float()
+    assert_near(nt.quantize_model(head)(x), values @ rounded(head.weight, INT8).T)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

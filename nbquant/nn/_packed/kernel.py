@@ -61,9 +61,9 @@ class PackedTile(Static):
 class Product:
     """`x @ weight.T + bias`, for any weight of an arrangement. Get one from `product_for`."""
 
-    def __init__(self, arrangement: Arrangement, quantizes: bool, path: DotProduct) -> None:
+    def __init__(self, arrangement: Arrangement, group: int, path: DotProduct) -> None:
         self.arrangement, self._path = arrangement, path
-        self.multiplier = multiplier_for(arrangement.matrix.decoder.coding, quantizes, path)
+        self.multiplier = multiplier_for(arrangement.matrix.decoder.coding, group, path)
 
     def run(
         self, device: Device, x: np.ndarray, data: np.ndarray, bias: np.ndarray | None
@@ -94,9 +94,9 @@ class Product:
 _shared_product = functools.lru_cache(maxsize=1024)(Product)
 
 
-def product_for(arrangement: Arrangement, quantizes: bool) -> Product:
+def product_for(arrangement: Arrangement, group: int) -> Product:
     """The layers of a model that have one shape share their routines."""
-    return _shared_product(arrangement, quantizes, _tiles.fastest_path())
+    return _shared_product(arrangement, group, _tiles.fastest_path())
 
 
 def _plan(planner: Planner, product: Product, _: Any, x: Slot, data: Slot, bias: Slot) -> Slot:

@@ -81,10 +81,11 @@ class Multiplier(Static):
         raise NotImplementedError
 
 
-def multiplier_for(coding: Coding, quantizes: bool, path: DotProduct) -> Multiplier:
-    bits, part, lowest, is_proportional = coding
+def multiplier_for(coding: Coding, group: int, path: DotProduct) -> Multiplier:
+    """`group` is the most inputs that share a scale, a power of two from 32, or 0 for floats."""
+    (bits, part, lowest, is_proportional), quantizes = coding, bool(group)
     if quantizes and lowest is not None and part >= _SHORTEST_SPAN:
-        return Bytes(path, bits, lowest, part)
+        return Bytes(path, bits, lowest, min(part, group))
     scales_sums = is_proportional and part >= _SHORTEST_SPAN
     return Floats(quantizes, scales_sums, min(part, _FLOAT_CHUNK) if scales_sums else _FLOAT_CHUNK)
 

@@ -11,10 +11,15 @@ from nbquant._interop.tensor_checks import check_dispatchable
 from nbquant._values.scheme import Scheme
 from nbquant.nn._packed.fields import PANEL
 from nbquant.nn._packed.kernel import product_for
+from nbquant.nn._packed.multipliers import LONGEST_SPAN
+from nbquant.nn._packed.planes import STEP
 from nbquant.torch import _onnx
 from nbquant.torch._direct import is_direct
 from nbquant.torch._models import packed_ops
 from nbquant.torch._models.holder import Holder
+
+#: The layers within a transformer seldom have more outputs for each input.
+_MOST_WIDENING = 8
 
 
 class QuantizedLinear(Holder):
@@ -37,6 +42,9 @@ class QuantizedLinear(Holder):
         super().__init__(layer, weights, PANEL)
         self.out_features, self.in_features = self._shape
         self.activations = activations
+        # Nothing evens out the errors of a vocabulary's head, and its inputs have huge outliers.
+        is_head = self.out_features > _MOST_WIDENING * self.in_features
+        self._group = STEP if is_head else LONGEST_SPAN
         bias: Any = layer.bias
         self.register_buffer("bias", None if bias is None else bias.detach().clone())
         self.input_quantizer = None
@@ -47,17 +55,17 @@ class QuantizedLinear(Holder):
         quantizer = self.input_quantizer
         x = input if quantizer is None else quantizer(input)
         data, bias = buffers["packed_weight"], buffers["bias"]
-        quantizes = self.activations is not None
+        group = 0 if self.activations is None else self._group
         if is_direct(x, bias):
-            return packed_ops.packed_linear(x, data, bias, self._description, quantizes)
+            return packed_ops.packed_linear(x, data, bias, self._description, group)
         check_dispatchable("input", x)
         if _onnx.is_exporting():
-            return functional.linear(self._rounded(x) if quantizes else x, self._matrix(), bias)
-        return packed_ops.linear(x, data, bias, self._description, quantizes)
+            return functional.linear(self._rounded(x) if group else x, self._matrix(), bias)
+        return packed_ops.linear(x, data, bias, self._description, group)
 
     def _rounded(self, x: Tensor) -> Tensor:
-        group = product_for(packed_ops.arrangement_for(self._description), True).multiplier.group
-        block = min(group, self.in_features)
+        product = product_for(packed_ops.arrangement_for(self._description), self._group)
+        block = min(product.multiplier.group, self.in_features)
         scheme = Scheme(
             Int(8, narrow=True),
             "symmetric",

@@ -22,6 +22,8 @@ from nbquant.nn._operands import check_features, host_array
 from nbquant.nn._packed import lookup
 from nbquant.nn._packed.fields import PANEL
 from nbquant.nn._packed.kernel import product_for
+from nbquant.nn._packed.multipliers import LONGEST_SPAN
+from nbquant.nn._packed.planes import STEP
 from nbquant.nn._packed.weights import Form, ForQParams, for_qparams
 from nbquant.torch._direct import allocator, with_address
 from nbquant.torch._registration import batching_of, derivatives_of, operator, shapes_of
@@ -89,12 +91,14 @@ def data_of(tensor: Tensor, arrangement: ForQParams) -> np.ndarray:
 
 @functools.lru_cache(maxsize=4096)
 def _linear_routine(
-    description: str, quantizes: bool, x: _Form, data: _Form, bias: _Form | None
+    description: str, group: int, x: _Form, data: _Form, bias: _Form | None
 ) -> tuple[Callable[[], Tensor], Callable[..., None]]:
     """What allocates a result, and what fills it."""
     arrangement = arrangement_for(description)
     if arrangement.panel != PANEL:
         raise ValueError(f"a product needs panels of {PANEL} rows, not {arrangement.panel}")
+    if group not in (0, STEP, LONGEST_SPAN):
+        raise ValueError(f"group must be 0, {STEP} or {LONGEST_SPAN}, not {group}")
     (outputs, _), dtype = arrangement.shape, checks.dtype("x's dtype", x[1], _FLOATS)
     check_features(tuple(x[0]), arrangement.shape)
     result = *x[0][:-1], outputs
@@ -104,11 +108,11 @@ def _linear_routine(
         bias and _checked_vector("bias", bias, outputs, _FLOATS),
         (math.prod(result), dtype),
     )
-    return allocator(result, dtype), on_addresses(product_for(arrangement, quantizes).plan, *arrays)
+    return allocator(result, dtype), on_addresses(product_for(arrangement, group).plan, *arrays)
 
 
 def packed_linear(
-    x: Tensor, data: Tensor, bias: Tensor | None, description: str, quantizes: bool
+    x: Tensor, data: Tensor, bias: Tensor | None, description: str, group: int
 ) -> Tensor:
     x, x_address = with_address("x", x)
     data, data_address = with_address("packed_weight", data)
@@ -117,7 +121,7 @@ def packed_linear(
         bias, bias_address = with_address("bias", bias)
         bias_form = bias.shape, bias.dtype
     forms = (x.shape, x.dtype), (data.shape, data.dtype), bias_form
-    allocate, fill = _linear_routine(description, quantizes, *forms)
+    allocate, fill = _linear_routine(description, group, *forms)
     y = allocate()
     fill(x_address, data_address, bias_address, y.data_ptr())
     return y
@@ -160,7 +164,7 @@ def values(data: Tensor, description: str, count: int, dtype: torch.dtype) -> Te
 
 
 @shapes_of(linear)
-def _outputs(x: Tensor, data: Tensor, bias: Any, description: str, _: bool) -> Tensor:
+def _outputs(x: Tensor, data: Tensor, bias: Any, description: str, _: int) -> Tensor:
     return x.new_empty((*x.shape[:-1], arrangement_for(description).shape[0]))
 
 
@@ -198,7 +202,7 @@ class _PackedLinear:
     def jvp(ctx: Any, tangent: Tensor | None, _: None, dbias: Tensor | None, *__: None) -> Tensor:
         if tangent is None:
             return dbias.expand(ctx.shape).to(ctx.dtype, copy=True)  # type: ignore[union-attr]
-        return linear(tangent, *ctx.saved_tensors, dbias, ctx.description, False)
+        return linear(tangent, *ctx.saved_tensors, dbias, ctx.description, 0)
 
 
 @derivatives_of(bags)
