@@ -5,6 +5,7 @@ Libraries read their variables on import, so this module imports none until it h
 
 import ctypes
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -77,3 +78,10 @@ def _hold_fbgemm(path: Path) -> str:
             return "AVX-512"
     chosen = library._ZN6fbgemm20fbgemmInstructionSetEv()
     return "AVX2" if chosen == _FBGEMM_AVX2 else f"instruction set {chosen}"
+
+
+if __name__ == "__main__":
+    # For a benchmark that has no option of its own: python -m benchmarks.avx2 MODULE ARGUMENTS
+    hold()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

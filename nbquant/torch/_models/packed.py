@@ -58,7 +58,8 @@ class QuantizedLinear(Holder):
         group = 0 if self.activations is None else self._group
         if is_direct(x, bias):
             return packed_ops.packed_linear(x, data, bias, self._description, group)
-        check_dispatchable("input", x)
+        if isinstance(x, Tensor):
+            check_dispatchable("input", x)
         if _onnx.is_exporting():
             return functional.linear(self._rounded(x) if group else x, self._matrix(), bias)
         return packed_ops.linear(x, data, bias, self._description, group)

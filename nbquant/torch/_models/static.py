@@ -92,9 +92,9 @@ def prepare(
     for norm, reason in flow.missed_norms.items():
         if schemes and not selection.is_ignored(norm):
             selection.leave(norm, f"is a batch norm that cannot be folded: it {reason}")
-    tables = nn.Embedding, nn.EmbeddingBag
+    usual = nn.Embedding, nn.EmbeddingBag, PreparedLayer
     selection.leave_other_weights(
-        "has weights of its own, and is no Linear, Conv1d or Conv2d", tables
+        "has weights of its own, and is no Linear, Conv1d or Conv2d", usual
     )
     selection.warn("prepare")
     return result
