@@ -32,7 +32,9 @@ _PROMPT, _NEW = 16, 64
 def models() -> Models:
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
     return {
-        "nbquant int4": nt.quantize_model(model, nq.Scheme("int4", block=64)),
+        "nbquant int4": nt.quantize_model(
+            model, nq.Scheme("int4", block=64, scale_format="float16")
+        ),
         "nbquant int8": nt.quantize_model(model),
         "torch.ao int8": ao.quantize_dynamic(model, {nn.Linear}),
         FLOAT: model,

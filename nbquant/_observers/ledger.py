@@ -11,6 +11,9 @@ from nbquant.cpu._device import HOST
 class Ledger:
     """What an observer has seen, where that lives, and the CUDA graphs that use it."""
 
+    #: Whether a routine may write the new state over the old, which nothing else then shares.
+    is_writable = False
+
     def __init__(self, device: Device = HOST, state: State | None = None) -> None:
         self.device = device
         #: None before any data. Whenever it changes it is replaced, unless `is_in_graph`.

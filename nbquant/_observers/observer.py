@@ -276,11 +276,11 @@ def observe_and_round(
     if type(observer) not in _RANGE_KEEPERS or is_patched or recipe.rule.is_random or not x.size:
         return None
     with observer._lock():
-        if ledger.state is None or ledger.device is not device:
+        if (state := ledger.state) is None or ledger.device is not device:
             return None
-        lo, hi, count, _ = ledger.state
+        lo, hi, count, _ = state
         ledger.note_use(device)
-        settings = (recipe, (lo.shape, lo.dtype, observer._weight), with_mask)
+        settings = (recipe, (lo.shape, lo.dtype, observer._weight), with_mask, ledger.is_writable)
         y, mask, skipped, lo, hi, count = device.perform(plan_training, settings, x, lo, hi, count)
         observer._store(device, State(lo, hi, count), _count(device, skipped))
     return y, mask

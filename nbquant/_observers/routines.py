@@ -20,11 +20,13 @@ Kept = tuple[Shape, np.dtype, float | None]
 
 
 def plan_union(
-    planner: Planner, weight: float | None, _: np.dtype, *states: Slot
+    planner: Planner, weight: float | None, _: np.dtype, *states: Slot, in_place: bool = False
 ) -> tuple[Slot, ...]:
     """Of two ranges with their counts, or their average. `_` is the dtype of the second."""
     dtype = FLOAT64 if 8 in (states[0].dtype.itemsize, states[3].dtype.itemsize) else FLOAT32
-    outputs = tuple(planner.empty(states[0].shape, kind) for kind in (dtype, dtype, INT64))
+    outputs = states[:3]
+    if not (in_place and dtype == states[0].dtype):
+        outputs = tuple(planner.empty(states[0].shape, kind) for kind in (dtype, dtype, INT64))
     uniform = Averaging(None if weight is None else as_operand(weight, dtype))
     planner.map(Job(Observe(dtype), states, outputs, uniform=uniform))
     return outputs
@@ -38,11 +40,17 @@ def plan_update(
 
 
 def plan_training(
-    planner: Planner, recipe: Recipe, kept: Kept, with_mask: bool, x: Slot, *state: Slot
+    planner: Planner,
+    recipe: Recipe,
+    kept: Kept,
+    with_mask: bool,
+    in_place: bool,
+    x: Slot,
+    *state: Slot,
 ) -> tuple[Slot | None, ...]:
     """`x` fake-quantized for the range after it, its mask or None, and `plan_update`'s results."""
     x, order = planner.source(x)
-    updated = _updated(planner, recipe.granularity, kept, x, order, state)
+    updated = _updated(planner, recipe.granularity, kept, x, order, state, in_place)
     scale, zero, tensor_scale = plan_from_range(planner, recipe, *updated[1:3])
     y = planner.empty(x.shape, x.dtype, order)
     mask = planner.empty(x.shape, BOOL, order) if with_mask else None
@@ -65,10 +73,11 @@ def _updated(
     x: Slot,
     order: Order,
     state: tuple[Slot, ...],
+    in_place: bool = False,
 ) -> tuple[Slot, ...]:
     grid, (shape, _, weight) = grid_of(x.shape, granularity, order), kept
     check_same_blocks("x", shape, grid.scale_shape)
     totals = planner.run(Job(Extremes(COMPUTE_DTYPE[x.dtype], True, True), (x,)), grid)
     batch = [plan_per_block(planner, total, grid, order) for total in totals]
     batch = batch if order is None else [planner.dense(total) for total in batch]
-    return batch[2], *plan_union(planner, weight, batch[0].dtype, *state, *batch)
+    return batch[2], *plan_union(planner, weight, batch[0].dtype, *state, *batch, in_place=in_place)

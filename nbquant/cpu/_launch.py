@@ -58,7 +58,8 @@ def _frame_of(stages: tuple[Stage, ...]) -> Stage:
 
 def _launcher(template: bytes, kernel: int, tasks: int, work: int) -> Action:
     if tasks > 1 and work >= PARALLEL_WORK:
-        return functools.partial(_run_large, template, (kernel, work), tasks, work)
+        shares = min(tasks, thread_limit())
+        return functools.partial(_run_large, template, (kernel, work), tasks, shares, work)
     return functools.partial(_runner(False), template, tasks, 1)
 
 
@@ -72,7 +73,9 @@ _CONTENTION = Contention()
 _IMPORTED_BY = os.getpid()
 
 
-def _run_large(template: bytes, job: Hashable, tasks: int, work: int, values: list[Any]) -> None:
+def _run_large(
+    template: bytes, job: Hashable, tasks: int, shares: int, work: int, values: list[Any]
+) -> None:
     """Uses the threads, unless other programs have lately been holding the cores."""
     # The workqueue layer aborts if two threads enter it, so a second caller runs serially.
     if not (_threads_are_safe() and _POOL.acquire(blocking=False)):
@@ -80,7 +83,7 @@ def _run_large(template: bytes, job: Hashable, tasks: int, work: int, values: li
     try:
         parallel = not _CONTENTION.favors_serial(work)
         run, start = _runner(parallel), time.perf_counter()
-        run(template, tasks, min(tasks, thread_limit()) if parallel else 1, values)
+        run(template, tasks, shares if parallel else 1, values)
         seconds = time.perf_counter() - start
         if parallel:
             _CONTENTION.record_parallel(job, work, seconds)

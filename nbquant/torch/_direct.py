@@ -51,26 +51,20 @@ def direct_view(x: Tensor) -> tuple[Device, Array, bool] | None:
     return None if taken is None else (*taken, needs_gradient)
 
 
-def with_address(name: str, tensor: Tensor) -> tuple[Tensor, int]:
-    """The tensor or a copy, in C order on the host, and where its values lie."""
+def with_address(name: str, tensor: Tensor, is_dense: bool = False) -> tuple[Tensor, int]:
+    """The tensor or a copy, on the host, and its address. Unless it `is_dense`, in C order."""
     try:
-        if tensor.is_contiguous() and (address := address_of(tensor)):
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        start, is_plain = storage.data_ptr(), tensor.is_cpu and not tensor.is_neg()
+        is_whole = start and address + tensor.nbytes <= start + storage.nbytes()
+        if is_plain and is_whole and (is_dense or tensor.is_contiguous()) and not tensor.is_nested:
             return tensor, address
     except RuntimeError:
-        pass  # It has no strides.
+        pass  # It has no storage, or no strides.
     host_array(name, tensor)
-    copy = tensor.detach().resolve_neg().contiguous()
+    copy = tensor.detach().resolve_neg()
+    copy = copy if is_dense else copy.contiguous()
     return copy, copy.data_ptr()
-
-
-def address_of(dense: Tensor) -> int:
-    """0 unless its memory is on the host, is all there, and holds its values as they are."""
-    storage, address = dense.untyped_storage(), dense.data_ptr()
-    start = storage.data_ptr()
-    is_plain = dense.is_cpu and not (dense.is_neg() or dense.is_nested)
-    return (
-        address if is_plain and start and address + dense.nbytes <= start + storage.nbytes() else 0
-    )
 
 
 def allocator(shape: Shape, dtype: np.dtype, order: Order = None) -> Callable[[], Tensor]:

@@ -73,6 +73,9 @@ class TensorLedger(Ledger):
     def store(self, device: Device, state: State | None, blank: Callable[[Shape], State]) -> None:
         self.note_use(self.device)
         home, views = self._home, self._views
+        if state is not None and state.min is views.min:
+            self._chosen = None
+            return
         values = state or blank(views.min.shape)
         is_here = state is None or device.is_host or device.name == home.name
         has_form = (values.min.shape, values.min.dtype) == (views.min.shape, views.min.dtype)
@@ -124,7 +127,7 @@ class TensorLedger(Ledger):
 
     def _hold(self, home: Device, views: State, tensors: State) -> None:
         self._home, self._views, self.tensors = home, views, tensors
-        self._address = tensors.min.data_ptr()
+        self._address, self.is_writable = tensors.min.data_ptr(), home.is_host
         self._note_change(home, False)
         for module in self._modules:
             self.serve(module)

@@ -15,6 +15,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from nbquant._base.eager import eager
 from nbquant._interop.frameworks import torch_library
 
 _Result = TypeVar("_Result")
@@ -74,7 +75,7 @@ def derivatives_of(op: Any) -> Callable[[type], type]:
     """
 
     def register(rules: type) -> type:
-        @torch.compiler.disable
+        @eager
         def differentiated(*arguments: Any) -> Any:
             if not torch._C._are_functorch_transforms_active():
                 if not torch.is_grad_enabled() and forward_ad._current_level < 0:
@@ -94,11 +95,11 @@ def derivatives_of(op: Any) -> Callable[[type], type]:
 
 def _without_derivatives(op: Any, arguments: tuple[Any, ...]) -> Any:
     """Compiled inference comes this way, where the dispatcher would take longer than a kernel."""
-    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
-    if all(
-        type(each) is torch.Tensor and each.is_cpu and not torch._is_functional_tensor(each)
-        for each in tensors
-    ) and not _is_watched(tensors[0]):
+    is_plain = not (_is_watched(arguments[0]) or torch._is_functional_tensor(arguments[0]))
+    for each in arguments:
+        if isinstance(each, torch.Tensor) and (type(each) is not torch.Tensor or each.is_meta):
+            is_plain = False
+    if is_plain:
         return _KERNELS[op](*arguments)
     with torch._C._AutoDispatchBelowAutograd():
         return op(*arguments)

@@ -18,7 +18,7 @@ from nbquant.nn._operands import host_array
 from nbquant.nn._static import Orders, StaticConvolution
 from nbquant.nn._window import Sliding, pair
 from nbquant.torch import _ops
-from nbquant.torch._direct import address_of, allocator, with_address
+from nbquant.torch._direct import allocator, with_address
 from nbquant.torch._registration import batching_of, derivatives_of, operator, shapes_of
 from nbquant.torch._transforms import Gradients, masked, one_by_one, only_first
 
@@ -73,10 +73,9 @@ class _Ready:
         ]
 
     def __call__(self, x: Tensor) -> Tensor:
-        is_strided = x.layout == torch.strided
-        interleaved = is_strided and x.is_contiguous(memory_format=_LAST) and address_of(x)
-        x, address = (x, interleaved) if interleaved else with_address("x", x)
-        key = x.shape, x.dtype, bool(interleaved)
+        is_interleaved = x.layout == torch.strided and x.is_contiguous(memory_format=_LAST)
+        x, address = with_address("x", x, is_interleaved)
+        key = x.shape, x.dtype, is_interleaved
         allocate, fill = self._routines.get(key) or self._prepare(x, key)
         y = allocate()
         fill(address, y.data_ptr())
