@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.ao import quantization as ao
 from torch.ao.quantization import quantize_fx
 
+import nbquant as nq
 import nbquant.torch as nt
 from benchmarks.commands import print_row
 from benchmarks.torch_models.common import (
@@ -65,13 +66,19 @@ def models() -> Models:
     model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     batches = [torch.from_numpy(crops(photo)) for photo in CALIBRATION]
     mapping = ao.get_default_qconfig_mapping("x86")
-    ours, theirs = (
+    ours, reduced = (
         nt.prepare(model),
-        quantize_fx.prepare_fx(copy.deepcopy(model), mapping, batches[:1]),
+        nt.prepare(model, activations=nq.Scheme("uint8", reduce_range=True)),
     )
+    theirs = quantize_fx.prepare_fx(copy.deepcopy(model), mapping, batches[:1])
     for batch in batches:
-        ours(batch), theirs(batch)
-    return {"nbquant": nt.convert(ours), "torch.ao": quantize_fx.convert_fx(theirs), FLOAT: model}
+        ours(batch), reduced(batch), theirs(batch)
+    return {
+        "nbquant": nt.convert(ours),
+        "nbquant reduce_range": nt.convert(reduced),
+        "torch.ao": quantize_fx.convert_fx(theirs),
+        FLOAT: model,
+    }
 
 
 def print_times(models: Models, rounds: int) -> None:

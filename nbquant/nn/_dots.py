@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 
-from nbquant._base.dtypes import INT16, INT32
+from nbquant._base.dtypes import INT8, INT16, INT32, UINT8
 from nbquant._lanes import Lanes, concatenate, constant, current_emitter
 from nbquant._lanes.values import llvm_type
 from nbquant.cpu._capabilities import DotProduct
+
+
+def for_seven_bits(path: DotProduct) -> DotProduct:
+    """A faster way, if there is one, for activations below 128: two products then fit int16."""
+    return path._replace(operands=(UINT8, INT8)) if path.pairs else path
 
 
 def add_products(path: DotProduct, sums: Lanes, first: Lanes, second: Lanes) -> Lanes:
@@ -13,6 +18,9 @@ def add_products(path: DotProduct, sums: Lanes, first: Lanes, second: Lanes) -> 
 
     They have the bits of `path.operands`.
     """
+
+    if path.pairs and path.depth == 4:
+        return widen_pairs(path, sums, add_pairs(path, None, first, second))
 
     def in_register(sums: Lanes, first: Lanes, second: Lanes) -> Lanes:
         if path.intrinsic is None:
@@ -42,7 +50,8 @@ def add_pairs(path: DotProduct, sums: Lanes | None, unsigned: Lanes, signed: Lan
 
 def widen_pairs(path: DotProduct, sums: Lanes, pairs: Lanes) -> Lanes:
     """Adds the sums of `add_pairs` to int32 lanes."""
-    return add_products(path, sums, pairs, constant([1] * pairs.width, INT16))
+    wide = path._replace(operands=(INT16, INT16))
+    return add_products(wide, sums, pairs, constant([1] * pairs.width, INT16))
 
 
 def _by_register(path: DotProduct, function: Callable[..., Lanes], *operands: Lanes) -> Lanes:

@@ -23,6 +23,7 @@ from nbquant.cpu._compiler import Flat, bind, never_inline, subroutine
 from nbquant.cpu._launch import thread_limit
 from nbquant.cpu._target import CACHE_LINE
 from nbquant.nn import _depthwise, _sums, _tiles
+from nbquant.nn._dots import for_seven_bits
 from nbquant.nn._output import OutputStage
 from nbquant.nn._patches import CHUNK, gather, sum_rows
 from nbquant.nn._runners import AT_ONCE, Runner
@@ -37,13 +38,16 @@ class Panels:
     """Weights of shape `(groups, columns, length)`, in the order that a tile reads them.
 
     They are int8, or floats if they are `depthwise`: one group, whose columns each have their own
-    input. A tile widens them if its instruction needs that.
+    input. A tile widens them if its instruction needs that. Small inputs are codes from 0 to 127.
     """
 
-    def __init__(self, matrices: np.ndarray, depthwise: bool = False) -> None:
+    def __init__(
+        self, matrices: np.ndarray, depthwise: bool = False, has_small_inputs: bool = False
+    ) -> None:
         self.shape = groups, columns, length = matrices.shape
         self.depthwise = depthwise
         path = _tiles.fastest_path()
+        path = for_seven_bits(path) if has_small_inputs else path
         if depthwise:
             self.tile: Tile = DepthwiseTile(path, 2)
         else:

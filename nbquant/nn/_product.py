@@ -56,7 +56,12 @@ class Product:
     """`weight` has codes of shape `(groups, columns, length)`. Nothing passed in is kept."""
 
     def __init__(
-        self, weight: _operands.Weight, bias: Any, requantization: Any, depthwise: bool = False
+        self,
+        weight: _operands.Weight,
+        bias: Any,
+        requantization: Any,
+        depthwise: bool = False,
+        has_small_inputs: bool = False,
     ) -> None:
         codes, self._scale, zero = weight
         self._requantization = checks.choice("requantization", requantization, REQUANTIZATIONS)
@@ -66,7 +71,9 @@ class Product:
         self._totals = centered.sum(1, INT64)
         if codes.dtype == UINT8:
             codes, zero = (codes ^ 128).view(INT8), zero - 128
-        self._panels = Panels(codes.reshape(1, *centered.shape) if depthwise else codes, depthwise)
+        self._panels = Panels(
+            codes.reshape(1, *centered.shape) if depthwise else codes, depthwise, has_small_inputs
+        )
         self._zero = per_channel(zero, INT32) if zero.any() else None
         self._magnitudes = np.abs(centered).sum(1, INT64)
         self._latest: tuple[Any, Any] = (None, None)
@@ -145,13 +152,19 @@ class Product:
 
 
 def filter_product(
-    filters: _operands.Weight, groups: int, bias: Any, requantization: Any
+    filters: _operands.Weight,
+    groups: int,
+    bias: Any,
+    requantization: Any,
+    has_small_inputs: bool = False,
 ) -> Product:
     """For a convolution's codes, of shape `(outputs, inputs / groups, height, width)`."""
     outputs, depth, height, width = filters.codes.shape
     matrices = filters.codes.transpose(0, 2, 3, 1).reshape(groups, -1, height * width * depth)
     is_depthwise = depth == 1 and outputs == groups
-    return Product(filters._replace(codes=matrices), bias, requantization, is_depthwise)
+    return Product(
+        filters._replace(codes=matrices), bias, requantization, is_depthwise, has_small_inputs
+    )
 
 
 def _checked_bias(value: Any, channels: int) -> np.ndarray:

@@ -55,8 +55,10 @@ class StaticConvolution:
         groups = checked_filters("weight", filters.codes.shape, groups)
         self._outputs, self._inputs = len(filters.codes), filters.codes.shape[1] * groups
         self._sliding, self._pool = sliding, pool
-        self._product = filter_product(filters, groups, bias, "onnxruntime")
         self._scaling, self._affine = scaling_of(qparams), _operands.affine("qparams", qparams)
+        format = self._affine.format
+        has_small_inputs = not format.signed and format.max < 128
+        self._product = filter_product(filters, groups, bias, "onnxruntime", has_small_inputs)
 
     def result_shape(self, shape: Shape) -> Shape:
         """Both shapes are NCHW."""

@@ -96,16 +96,18 @@ def round_trip_by(x: Tensor, scheme: Scheme) -> Tensor:
     if block is None:
         rows = values.reshape(-1) if axis is None else _rows_along(values, axis)
         return round_trip(x, *_chosen(rows, scheme), recipe.rule, recipe.granularity)
-    along = values.transpose(-1 if axis is None else axis, -1)
-    padded = torch.nn.functional.pad(along, (0, -along.shape[-1] % block))
-    rows = padded.reshape(-1, block)
-    scale, zero = _chosen(rows, scheme)
-    if scheme.arithmetic == "reciprocal":
-        # An input that is itself quantized is full of ties, which dividing would settle otherwise.
-        rows = (rows * scale.reciprocal()[:, None]).round() * scale[:, None]
-    result = round_trip(rows, scale, zero, recipe.rule, Granularity(0))
-    result = result.reshape(padded.shape)[..., : along.shape[-1]]
-    return result.transpose(-1 if axis is None else axis, -1).to(x.dtype)
+
+    def round_rows(rows: Tensor) -> Tensor:
+        return round_trip(rows, *_chosen(rows, scheme), recipe.rule, Granularity(0))
+
+    axis = -1 if axis is None else axis
+    return by_groups(round_rows, values.transpose(axis, -1), block).transpose(axis, -1).to(x.dtype)
+
+
+def by_groups(apply: Callable[[Tensor], Tensor], x: Tensor, group: int) -> Tensor:
+    """Calls `apply` with each group of the last axis as a row. Zeros pad a short one."""
+    padded = torch.nn.functional.pad(x, (0, -x.shape[-1] % group))
+    return apply(padded.reshape(-1, group)).reshape(padded.shape)[..., : x.shape[-1]]
 
 
 def refuse_float_zeros() -> NoReturn:

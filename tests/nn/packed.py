@@ -41,18 +41,25 @@ def input_group(weight):
     return group if isinstance(weight.qparams.format, nq.Int) and group >= 16 else 32
 
 
-def rounded_to_int8(x, group):
+def rounded_to_int8(x, group, limits_pairs=False):
     padded = np.pad(x.astype(np.float32), ((0, 0), (0, -x.shape[1] % group)))
     groups = padded.reshape(len(x), -1, group)
     scale = np.maximum(np.abs(groups).max(2, keepdims=True) / np.float32(127), np.float32(2**-126))
+    if limits_pairs:
+        sizes = np.abs(np.dstack([groups, groups[..., ::2] + groups[..., 1::2]]))
+        scale = np.maximum(sizes.max(2, keepdims=True) / np.float32(126), np.float32(2**-126))
     steps = np.rint(groups * (1 / scale))
     return (steps.astype(np.float64) * scale).reshape(padded.shape)[:, : x.shape[1]]
 
 
-def check_product(y, x, weight, bias=0, activations=None):
+def check_product(y, x, weight, bias=0, activations=None, limits_pairs=False):
     """Each output is within a few roundings of float32, at the size of the terms that it sums."""
     w = values_of(weight).astype(np.float64)
-    x = rounded_to_int8(x, input_group(weight)) if activations else x.astype(np.float64)
+    x = (
+        rounded_to_int8(x, input_group(weight), limits_pairs)
+        if activations
+        else x.astype(np.float64)
+    )
     assert (y.shape, y.dtype) == ((len(x), len(w)), np.float32)
     limit = 8 * _EPSILON * (np.abs(x) @ np.abs(w).T + np.abs(bias))
     np.testing.assert_array_less(np.abs(y - (x @ w.T + bias)), limit + 2.0**-140)

@@ -79,6 +79,18 @@ def pooling():
         assert_array_equal(mean, codes_of(steps, x.qparams))
 
 
+@family(path=TARGET.dot_products, format=["uint7", "uint8"])
+def largest_static_products(path, format):
+    qp, codes = nq.QParams(format, 1.0), np.int8([-128, 127]).repeat(37).reshape(2, 37, 1, 1)
+    weight, point = nq.Quantized(codes, nq.QParams("int8", 1.0)), Sliding.checked((1, 1), 1, 0, 1)
+    with mock.patch.object(_tiles, "fastest_path", return_value=path):
+        layer = StaticConvolution(weight, None, qp, 1, point)
+    x, y = np.full((1, 37, 1, 1), 999, np.float32), np.empty(2, np.float32)
+    layer.routine(x.shape, x.dtype, Orders(True, True))(x.ctypes.data, y.ctypes.data)
+    yield
+    assert y.tolist() == [37 * qp.format.max * code for code in (-128, 127)]
+
+
 @family()
 def pooled_convolution():
     rng, qp = np.random.default_rng(0), nq.QParams("uint8", 0.25, 3)

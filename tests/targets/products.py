@@ -10,6 +10,8 @@ from nbquant.cpu._device import HOST
 from nbquant.cpu._target import TARGET
 from nbquant.nn import _tiles
 from nbquant.nn._packed import lookup
+from nbquant.nn._packed.kernel import Product
+from nbquant.nn._packed.multipliers import InputRounding
 from nbquant.nn._packed.weights import arranged_weight, for_qparams
 from tests.nn.packed import check_product, normal, weight_in
 from tests.targets.table import family
@@ -68,6 +70,20 @@ def packed_lookups(case):
 @family(activations=[None, "int8"])
 def packed_floats(activations):
     yield from _product("NVFP4", 11, activations)
+
+
+@family(path=TARGET.dot_products, rows=[1, 7])
+def limited_pairs(path, rows):
+    """The largest codes meet inputs whose neighbours are as large, of either sign."""
+    weight = nq.Packed(
+        np.full((ROWS, COLUMNS), 255, "u1"), (ROWS, COLUMNS), nq.QParams("uint8", 0.5)
+    )
+    x = normal(rows, COLUMNS)
+    x[:, :4], x[:, 600:602] = (9, 9, -9, -9), (-8.7, -9.3)
+    arrangement, data = arranged_weight(weight)
+    y = Product(arrangement, InputRounding(limits_pairs=True), path).run(HOST, x, data, None)
+    yield
+    check_product(y, x, weight.unpack(), activations="int8", limits_pairs=True)
 
 
 @family(path=TARGET.dot_products, case=[("int4", 1), ("int8", 3), ("uint3", 11), ("q6_k", 7)])

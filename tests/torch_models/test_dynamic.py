@@ -49,7 +49,7 @@ def test_dynamic_inputs_are_rounded_as_the_manual_says(scheme):
         nt.quantize_model(layer, scheme),
         nq.quantize_dynamic(layer.weight.numpy(), scheme),
     )
-    check_product(small(x).numpy(), x.numpy(), weight, layer.bias.numpy(), "int8")
+    check_product(small(x).numpy(), x.numpy(), weight, layer.bias.numpy(), "int8", scheme == INT8)
     assert_equal(small(x.T.contiguous().T), small(x))
     assert_equal(small(torch._neg_view(-x)), small(x))
     assert_equal(small(x[0]), small(x)[0])
@@ -61,7 +61,7 @@ def test_dynamic_inputs_are_rounded_as_the_manual_says(scheme):
 def test_an_outlier_spoils_few_inputs_of_a_head():
     head, x = nn.Linear(64, 513, bias=False), torch.randn(5, 64)
     x[:, 0] = 300
-    values = torch.from_numpy(rounded_to_int8(x.numpy(), 32)).float()
+    values = torch.from_numpy(rounded_to_int8(x.numpy(), 32, limits_pairs=True)).float()
     assert_near(nt.quantize_model(head)(x), values @ rounded(head.weight, INT8).T)
 
 

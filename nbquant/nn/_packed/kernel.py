@@ -24,7 +24,7 @@ from nbquant.cpu._target import CACHE_LINE, WIDTH
 from nbquant.nn import _sums, _tiles
 from nbquant.nn._packed.decoders import Line, Matrix
 from nbquant.nn._packed.fields import PANEL, Place
-from nbquant.nn._packed.multipliers import Multiplier, multiplier_for
+from nbquant.nn._packed.multipliers import InputRounding, Multiplier, multiplier_for
 from nbquant.nn._packed.planes import STEP
 from nbquant.nn._packed.regions import with_buffers
 from nbquant.nn._packed.weights import Arrangement
@@ -61,9 +61,11 @@ class PackedTile(Static):
 class Product:
     """`x @ weight.T + bias`, for any weight of an arrangement. Get one from `product_for`."""
 
-    def __init__(self, arrangement: Arrangement, group: int, path: DotProduct) -> None:
+    def __init__(
+        self, arrangement: Arrangement, rounding: InputRounding | None, path: DotProduct
+    ) -> None:
         self.arrangement, self._path = arrangement, path
-        self.multiplier = multiplier_for(arrangement.matrix.decoder.coding, group, path)
+        self.multiplier = multiplier_for(arrangement.matrix.decoder.coding, rounding, path)
 
     def run(
         self, device: Device, x: np.ndarray, data: np.ndarray, bias: np.ndarray | None
@@ -94,9 +96,9 @@ class Product:
 _shared_product = functools.lru_cache(maxsize=1024)(Product)
 
 
-def product_for(arrangement: Arrangement, group: int) -> Product:
+def product_for(arrangement: Arrangement, rounding: InputRounding | None) -> Product:
     """The layers of a model that have one shape share their routines."""
-    return _shared_product(arrangement, group, _tiles.fastest_path())
+    return _shared_product(arrangement, rounding, _tiles.fastest_path())
 
 
 def _plan(planner: Planner, product: Product, _: Any, x: Slot, data: Slot, bias: Slot) -> Slot:

@@ -14,7 +14,7 @@ from nbquant._base.typing import ArrayLike, ArrayT, LayoutLike, Operand
 from nbquant._ops.quantized import Packed, Quantized
 from nbquant.nn import _operands
 from nbquant.nn._packed.kernel import product_for
-from nbquant.nn._packed.multipliers import LONGEST_SPAN
+from nbquant.nn._packed.multipliers import InputRounding
 from nbquant.nn._packed.weights import arranged_weight
 
 _INPUT_DTYPES: tuple[np.dtype, ...] = (FLOAT32, FLOAT16, BFLOAT16)
@@ -57,7 +57,9 @@ class PackedLinear:
         self._activations: Literal["int8"] | None = None if activations is None else "int8"
         self._arrangement, self._data = arranged_weight(weight)
         self._bias = None if bias is None else _checked_bias(bias, self.shape[0])
-        self._product = product_for(self._arrangement, 0 if activations is None else LONGEST_SPAN)
+        self._product = product_for(
+            self._arrangement, None if activations is None else InputRounding()
+        )
 
     @eager
     def __call__(self, x: ArrayLike[ArrayT]) -> ArrayT:

@@ -8,7 +8,7 @@ and then added to the row's totals. So the order of the sums is the same for any
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,12 +26,15 @@ from nbquant.nn._packed.planes import EACH_BYTE, STEP
 LONGEST_SPAN = 512
 _SHORTEST_SPAN = 16
 _LARGEST_INPUT = 127
+#: Half of the steps that a limited pair may have, before it is rounded up by one.
+LARGEST_MEAN = 63
 #: A panel's operands for so many columns take 32 KiB as floats, and half of that as bytes.
 _FLOAT_CHUNK, _BYTE_CHUNK = 128, 256
 
 
 class Multiplier(Static):
     span: int
+    limits_pairs: bool
     #: That of the operands and the sums.
     dtype: np.dtype
 
@@ -81,19 +84,33 @@ class Multiplier(Static):
         raise NotImplementedError
 
 
-def multiplier_for(coding: Coding, group: int, path: DotProduct) -> Multiplier:
-    """`group` is the most inputs that share a scale, a power of two from 32, or 0 for floats."""
-    (bits, part, lowest, is_proportional), quantizes = coding, bool(group)
-    if quantizes and lowest is not None and part >= _SHORTEST_SPAN:
-        return Bytes(path, bits, lowest, min(part, group))
+class InputRounding(NamedTuple):
+    #: The most inputs that share a scale: a power of two, from 32 up.
+    group: int = LONGEST_SPAN
+    #: For weights of 8 bits: whether the scale also covers the sum of each two neighbours. Their
+    #: products then fit int16, which takes x86 without VNNI a quarter fewer instructions.
+    limits_pairs: bool = False
+
+
+def multiplier_for(coding: Coding, rounding: InputRounding | None, path: DotProduct) -> Multiplier:
+    (bits, part, lowest, is_proportional), quantizes = coding, rounding is not None
+    if rounding and lowest is not None and part >= _SHORTEST_SPAN:
+        return Bytes(
+            path, bits, lowest, min(part, rounding.group), rounding.limits_pairs and bits == 8
+        )
     scales_sums = is_proportional and part >= _SHORTEST_SPAN
     return Floats(quantizes, scales_sums, min(part, _FLOAT_CHUNK) if scales_sums else _FLOAT_CHUNK)
 
 
-def _quantized(x: Lanes) -> tuple[Lanes, Lanes]:
+def _quantized(x: Lanes, limits_pairs: bool = False) -> tuple[Lanes, Lanes]:
     """Whole numbers, and their scale, which is finite only if all of `x` is."""
-    peak = abs(x).view(INT32).fold(maximum).view(FLOAT32)
-    scale = maximum(constant(float(np.finfo(FLOAT32).tiny), FLOAT32), peak / _LARGEST_INPUT)
+    sizes, largest = abs(x).view(INT32), _LARGEST_INPUT
+    if limits_pairs:
+        half, largest = x * 0.5, LARGEST_MEAN
+        means = half + half[[lane ^ 1 for lane in range(x.width)]]
+        sizes = maximum(abs(half).view(INT32), abs(means).view(INT32))
+    peak = sizes.fold(maximum).view(FLOAT32)
+    scale = maximum(constant(float(np.finfo(FLOAT32).tiny), FLOAT32), peak / largest)
     steps = rint(clamp(x * (1 / scale), -_LARGEST_INPUT, _LARGEST_INPUT))
     # A tiny scale would make subnormal products, which are slow.
     return steps, where(peak == 0, 0.0, scale)
@@ -109,7 +126,7 @@ class Floats(Multiplier):
     scales_sums: bool
     span: int
 
-    dtype = FLOAT32
+    dtype, limits_pairs = FLOAT32, False
 
     def prepare(self, x: Buffer, record: Buffer) -> None:
         for at in loop(0, self.chunk, STEP):
@@ -154,6 +171,7 @@ class Bytes(Multiplier):
     bits: int
     lowest: int
     span: int
+    limits_pairs: bool
 
     dtype = INT32
 
@@ -176,7 +194,7 @@ class Bytes(Multiplier):
     @property
     def _paired_run(self) -> int:
         """How many pairs of products int16 holds, if the path can add them so."""
-        largest = 2 * _LARGEST_INPUT * ((1 << self.bits) - 1)
+        largest = (1 if self.limits_pairs else 2) * _LARGEST_INPUT * ((1 << self.bits) - 1)
         return np.iinfo(INT16).max // largest if self.path.pairs else 0
 
     @property
@@ -189,7 +207,7 @@ class Bytes(Multiplier):
 
     def prepare(self, x: Buffer, record: Buffer) -> None:
         for span in loop(0, self.chunk // self.span):
-            steps, scale = _quantized(x.load(span * self.span, self.span))
+            steps, scale = _quantized(x.load(span * self.span, self.span), self.limits_pairs)
             codes = steps.to(INT32)
             count, factors = codes.fold(operator.add), self._factors(record, span)
             if self.depth == 4:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nbquant._base.formats import Int
+from nbquant._base.blocks import Granularity
 from nbquant._interop.tensor_checks import check_dispatchable
+from nbquant._values.rule import rule_for
 from nbquant._values.scheme import Scheme
 from nbquant.nn._packed.fields import PANEL
-from nbquant.nn._packed.kernel import product_for
-from nbquant.nn._packed.multipliers import LONGEST_SPAN
+from nbquant.nn._packed.multipliers import LARGEST_MEAN, LONGEST_SPAN
 from nbquant.nn._packed.planes import STEP
 from nbquant.torch import _onnx
 from nbquant.torch._direct import is_direct
@@ -20,6 +20,7 @@ from nbquant.torch._models.holder import Holder
 
 #: The layers within a transformer seldom have more outputs for each input.
 _MOST_WIDENING = 8
+_INT8 = rule_for("int8", "nearest_even", "divide", True)
 
 
 class QuantizedLinear(Holder):
@@ -65,16 +66,21 @@ class QuantizedLinear(Holder):
         return packed_ops.linear(x, data, bias, self._description, group)
 
     def _rounded(self, x: Tensor) -> Tensor:
-        product = product_for(packed_ops.arrangement_for(self._description), self._group)
-        block = min(product.multiplier.group, self.in_features)
-        scheme = Scheme(
-            Int(8, narrow=True),
-            "symmetric",
-            block=block,
-            min_scale=2.0**-126,
-            arithmetic="reciprocal",
-        )
-        return _onnx.round_trip_by(x, scheme)
+        """What the kernel makes of its input, for ONNX."""
+        multiplier = packed_ops.product_of(self._description, self._group).multiplier
+
+        def round_rows(rows: Tensor) -> Tensor:
+            scale = rows.abs().amax(1) / 127
+            if multiplier.limits_pairs:
+                sums = (rows[:, ::2] + rows[:, 1::2]).abs().amax(1)
+                scale = torch.maximum(rows.abs().amax(1), sums) / (2 * LARGEST_MEAN)
+            scale = scale.clamp(min=2.0**-126)
+            # An input that is itself quantized has ties, which dividing would settle otherwise.
+            rows = (rows * scale.reciprocal()[:, None]).round() * scale[:, None]
+            return _onnx.round_trip(rows, scale, None, _INT8, Granularity(0))
+
+        group = min(multiplier.group, self.in_features + self.in_features % 2)
+        return _onnx.by_groups(round_rows, x.float(), group).to(x.dtype)
 
     def extra_repr(self) -> str:
         sizes = f"{self.in_features}, {self.out_features}"

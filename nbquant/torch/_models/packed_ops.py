@@ -21,8 +21,8 @@ from nbquant.cpu._addresses import on_addresses
 from nbquant.nn._operands import check_features, host_array
 from nbquant.nn._packed import lookup
 from nbquant.nn._packed.fields import PANEL
-from nbquant.nn._packed.kernel import product_for
-from nbquant.nn._packed.multipliers import LONGEST_SPAN
+from nbquant.nn._packed.kernel import Product, product_for
+from nbquant.nn._packed.multipliers import LONGEST_SPAN, InputRounding
 from nbquant.nn._packed.planes import STEP
 from nbquant.nn._packed.weights import Form, ForQParams, for_qparams
 from nbquant.torch._direct import allocator, with_address
@@ -71,6 +71,14 @@ def arrangement_for(description: str) -> ForQParams:
     return for_qparams(checked_shape(fields["shape"]), form, fields["panel"])
 
 
+def product_of(description: str, group: int) -> Product:
+    """`group` is the most inputs that share a scale, or 0 to multiply them as floats."""
+    arrangement = arrangement_for(description)
+    if arrangement.panel != PANEL or group not in (0, STEP, LONGEST_SPAN):
+        raise ValueError(f"no product has groups of {group} for the weight {description}")
+    return product_for(arrangement, InputRounding(group, limits_pairs=True) if group else None)
+
+
 def _checked_vector(
     name: str, form: _Form, size: int, dtypes: tuple[np.dtype, ...]
 ) -> tuple[int, np.dtype]:
@@ -95,10 +103,6 @@ def _linear_routine(
 ) -> tuple[Callable[[], Tensor], Callable[..., None]]:
     """What allocates a result, and what fills it."""
     arrangement = arrangement_for(description)
-    if arrangement.panel != PANEL:
-        raise ValueError(f"a product needs panels of {PANEL} rows, not {arrangement.panel}")
-    if group not in (0, STEP, LONGEST_SPAN):
-        raise ValueError(f"group must be 0, {STEP} or {LONGEST_SPAN}, not {group}")
     (outputs, _), dtype = arrangement.shape, checks.dtype("x's dtype", x[1], _FLOATS)
     check_features(tuple(x[0]), arrangement.shape)
     result = *x[0][:-1], outputs
@@ -108,7 +112,7 @@ def _linear_routine(
         bias and _checked_vector("bias", bias, outputs, _FLOATS),
         (math.prod(result), dtype),
     )
-    return allocator(result, dtype), on_addresses(product_for(arrangement, group).plan, *arrays)
+    return allocator(result, dtype), on_addresses(product_of(description, group).plan, *arrays)
 
 
 def packed_linear(
