@@ -64,6 +64,12 @@ class Place(NamedTuple):
             prefetch(data, at + (_BYTES_AHEAD + line) // size)
         return data.load(at, self.width)
 
+    def ask_for(self, data: Buffer, count: Lanes, index: Lanes) -> None:
+        """Brings those items to the second-level cache. They need not exist."""
+        at = self.row * count + index * self.rows + self.lane
+        for offset in range(0, self.width, CACHE_LINE // data.dtype.itemsize):
+            prefetch(data, at + offset, level=2)
+
 
 class Row(Place):
     """One row, of those that are read in no order."""

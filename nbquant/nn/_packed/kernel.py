@@ -6,7 +6,7 @@ rows meet each operand as it is decoded. For more, a chunk's operands are decode
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from nbquant.nn import _sums, _tiles
 from nbquant.nn._packed.decoders import Line, Matrix
 from nbquant.nn._packed.fields import PANEL, Place
 from nbquant.nn._packed.multipliers import InputRounding, Multiplier, multiplier_for
-from nbquant.nn._packed.planes import STEP
+from nbquant.nn._packed.planes import STEP, ask_for_step
 from nbquant.nn._packed.regions import with_buffers
 from nbquant.nn._packed.weights import Arrangement
 from nbquant.nn._runners import Planned
@@ -176,6 +176,11 @@ class _Chunk:
     def operands(self, at: Lanes) -> Iterator[Lanes]:
         return self._multiplier.operands(self._matrix, self._place, self._first + at, self.piece)
 
+    def ask_for_next(self, at: Lanes, turn: Lanes) -> None:
+        """Spreads the wait for the next chunk over the work on this one."""
+        matrix, column = self._matrix, self._first + self._multiplier.chunk + at
+        ask_for_step(matrix.planes, matrix.bits, matrix.held, self._place, column, turn)
+
     def line(self, at: Lanes) -> Line:
         return self._multiplier.line(self._matrix, self._place, self._first + at)
 
@@ -214,11 +219,16 @@ def _add_chunk(
         return _add_tile(tile, chunk, records, totals)
     kept, pitch = _KeptChunk(chunk, tile.multiplier, tile.width), tile.multiplier.record
     for row in loop(0, rows, tile.rows):
-        _add_tile(tile, kept, records.view(FLOAT32, row * pitch), totals.view(FLOAT32, row * PANEL))
+        own = records.view(FLOAT32, row * pitch), totals.view(FLOAT32, row * PANEL)
+        _add_tile(tile, kept, *own, functools.partial(chunk.ask_for_next, turn=row // tile.rows))
 
 
 def _add_tile(
-    tile: PackedTile, chunk: _Chunk | _KeptChunk, records: Buffer, totals: Buffer
+    tile: PackedTile,
+    chunk: _Chunk | _KeptChunk,
+    records: Buffer,
+    totals: Buffer,
+    ask_for: Callable[[Lanes], None] | None = None,
 ) -> None:
     multiplier, span, depth = tile.multiplier, tile.multiplier.span, tile.multiplier.depth
     own = [records.view(FLOAT32, row * multiplier.record) for row in range(tile.rows)]
@@ -229,6 +239,8 @@ def _add_tile(
             # Each piece asks for its share of the next tile's records.
             for word in range(0, tile.keeps * tile.rows * chunk.piece // depth, CACHE_LINE // 4):
                 prefetch(records, (multiplier.record + at // depth) * tile.rows + word)
+            if ask_for and chunk.piece == STEP:
+                ask_for(at)
             words = [record.view(FLOAT32, at // depth) for record in own]
             added = multiplier.add([each.get() for each in sums], words, chunk.operands(at))
             for variable, value in zip(sums, added, strict=True):

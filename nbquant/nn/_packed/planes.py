@@ -101,6 +101,16 @@ def load_quads(
     return (functools.reduce(operator.or_, parts) for parts in planes)
 
 
+def ask_for_step(
+    arrays: Sequence[Buffer], bits: int, held: Lanes, place: Place, column: Lanes, turn: Lanes
+) -> None:
+    """Prefetches a quarter of a step's words. Any four turns in a row ask for all of them."""
+    for plane, data in zip(_planes(bits), arrays, strict=True):
+        first = (column >> 5) * plane.bits + (turn & min(plane.bits, 4) - 1)
+        for word in range(0, plane.bits, 4):
+            place.ask_for(data, plane.per_row(held), first + word)
+
+
 def load_along_row(
     arrays: Sequence[Buffer], bits: int, held: Lanes, row: Row, column: Lanes, width: int
 ) -> Iterator[Lanes]:
