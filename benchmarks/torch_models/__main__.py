@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import avx2, machine, torch_models
 
-_MODELS = ("distilbert", "resnet", "generation")
+_MODELS = ("distilbert", "resnet", "generation", "tables")
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ def print_race(name: str, models: Models, run: Callable[[Any], Any], rounds: int
     contest = Contest(ours, dict(zip(list(models)[1:], others, strict=True)))
     result = measure(Case(name, 0, lambda: contest), rounds)
     print_row(
-        name, f"{1e3 * result.seconds['nbquant']:.3g}", *map(ratio_text, result.ratios.values())
+        name, f"{1e3 * result.seconds['nbquant']:.4g}", *map(ratio_text, result.ratios.values())
     )
 
 
