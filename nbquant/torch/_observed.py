@@ -69,7 +69,8 @@ class FakeQuantize(ObserverKeeper):
                 return self._as_it_is(x)
             buffers = [getattr(self, name) if has_other_buffers else None for name in _STATE]
             seed = seed_tensor(self._observer.scheme.rounding)
-            return _observing.call(x, self._handle, seed, *buffers)[0]
+            unique = torch.empty(0, device="cpu")
+            return _observing.call(x, self._handle, unique, seed, *buffers)[0]
         direct = direct_view(x) if observes else None
         if direct and (results := self._in_one_routine(*direct)):
             return straight_through(x, direct[0], *results)

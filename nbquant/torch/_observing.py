@@ -30,6 +30,7 @@ def handle_for(module: Any) -> Tensor:
 def call_module(
     x: Tensor,
     handle: Tensor,
+    unique: Tensor,
     seed: Tensor | None,
     lo: Tensor | None,
     hi: Tensor | None,
@@ -37,7 +38,10 @@ def call_module(
     histogram: Tensor | None,
     countdown: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The result and its mask. Any buffers take the place of the module's own, and are updated."""
+    """The result and its mask. Any buffers take the place of the module's own, and are updated.
+
+    `unique` is a new `torch.empty`, without which a compiler would merge two calls on one input.
+    """
     module = _MODULES[int(handle)]
     if lo is not None:
         module = module._with_buffers(lo, hi, nonfinite, histogram, countdown)  # noqa: SLF001
@@ -54,7 +58,7 @@ derivatives_of(call)(ThroughMask)
 @batching_of(call)
 def _as_one_batch(op: Any, size: int, in_dims: tuple[int | None, ...], *arguments: Any) -> Any:
     """Blocks and noise leave no room for another axis, so then each example is a batch."""
-    x, handle, seed, *_ = arguments
+    x, handle, _, seed, *_ = arguments
     scheme = _MODULES[int(handle)].observer.scheme
     if scheme.block is not None or seed is not None or any(d is not None for d in in_dims[1:]):
         return one_by_one(op, size, in_dims, *arguments)

@@ -239,6 +239,16 @@ def test_one_graph_serves_every_module_and_observer():
             compiled(nqt.FakeQuantize(OBSERVERS["per channel"]()), batch(0))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_two_compiled_calls_on_one_input_both_count(backend):
+    module, observer = nqt.FakeQuantize(OBSERVERS["per channel"]()), OBSERVERS["per channel"]()
+    compiled = whole(lambda x: module(x).sin() + module(x).cos(), backend)
+    for x in map(batch, range(2)):
+        compiled(x.requires_grad_()).sum().backward()
+        observer.update(x).update(x)
+    assert module.qparams() == observer.qparams()
+
+
 def test_two_compiled_checkpoints_may_come_before_one_backward_pass():
     module, x = nqt.FakeQuantize(OBSERVERS["per tensor"]()), batch(0).requires_grad_()
     compiled = whole(lambda x: checkpoint(lambda x: module(x).square(), x, use_reentrant=False))

@@ -201,11 +201,29 @@ def test_the_weight_is_decoded_only_when_its_values_are_used():
         lambda w: w.data.mul_(2),
         lambda w: w.__setitem__(0, 1),
         lambda w: w[0].zero_(),
+        lambda w: w.chunk(2)[1].zero_(),
         lambda w: setattr(w, "data", expected),
         nn.init.normal_,
     ):
         with pytest.raises(RuntimeError, match="cannot be changed in place"):
             change(small.weight)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_parent_may_do_anything_with_the_values_of_a_weight(mode):
+    layer = nn.Linear(32, 6)
+    small, expected = nt.quantize_model(layer, INT4), rounded(layer.weight, INT4)
+    uses = [
+        lambda w: w.to("cpu").detach().cpu(),
+        lambda w: w.to(torch.float64).T.reshape(-1),
+        lambda w: torch.stack([*w, *w.chunk(2)[1]]),
+        torch.from_dlpack,
+    ]
+    earlier = small.weight
+    with mode():
+        for weight in earlier, small.weight:
+            assert all(torch.equal(use(weight), use(expected)) for use in uses)
+            assert f"{weight[1, 2]:.3f}" == f"{expected[1, 2]:.3f}"
 
 
 def test_a_model_on_the_meta_device_gives_shapes_and_takes_a_state():

@@ -216,11 +216,16 @@ class Tapping(Wired):
         return results[1]
 
 
-class TestingTypes(Wired):
-    __test__ = False
+class Slicing(Wired):
+    def forward(self, x):
+        return self.inner.other[:1](x)
 
-    def forward(self, x, extra=None):
-        y = self.conv(x)
+
+class InHelper(Wired):
+    def forward(self, x, extra):
+        return self.helper(self.conv(x), extra)
+
+    def helper(self, y, extra):
         return self.norm(y + extra if isinstance(extra, torch.Tensor) else y)
 
 
@@ -230,12 +235,37 @@ class Flagged(Wired):
         return y if extra is True else self.norm(y)
 
 
+class Optional(Wired):
+    def forward(self, x, extra):
+        y = self.conv(x)
+        return y if extra is None else self.norm(y)
+
+
+class Frozen(Wired):
+    def forward(self, x):
+        return self.norm(self.conv(x))
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.norm.eval()
+        return self
+
+
 @pytest.mark.parametrize(
-    ("kind", "extra"), [(Tapping, ()), (TestingTypes, (torch.ones(1),)), (Flagged, (True,))]
+    ("kind", "extra"),
+    [
+        (Tapping, ()),
+        (Slicing, ()),
+        (InHelper, (torch.ones(1),)),
+        (Flagged, (True,)),
+        (Optional, (None,)),
+        (Frozen, ()),
+    ],
 )
 def test_what_a_trace_would_miss_is_not_folded(kind, extra):
     model = kind(None).eval()
     model.other = randomize_norms(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))).eval()
+    model.inner = nn.ModuleDict({"other": copy.deepcopy(model.other)})
     with pytest.warns(UserWarning, match="cannot be folded"):
         prepared = nt.prepare(model)
     assert_near(prepared(images(), *extra), model(images(), *extra), 0.03)
@@ -255,6 +285,13 @@ def test_tracing_cannot_change_the_model():
     before = copy.deepcopy(model.state_dict())
     nt.prepare(model)
     assert_equal(model.state_dict(), before)
+
+
+def test_tracing_runs_no_hook():
+    model, seen = nn.Sequential(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))), []
+    model[0].register_forward_hook(lambda *arguments: seen.append(arguments))
+    assert isinstance(nt.prepare(model)[0][1], nn.Identity)
+    assert seen == []
 
 
 def test_a_layer_that_stays_prepared_passes_no_odd_strides_on():

@@ -41,7 +41,8 @@ class Flow:
         self._kept: set[fx.Node] = set()
         #: The norms that may follow a layer and cannot be folded, each with the reason.
         self.missed_norms: dict[nn.Module, str] = {}
-        self._model, self._is_whole = model, self._explore(model)
+        self._model = model
+        self._is_whole = self._explore(model)
 
     def followers(
         self, layer: Any, is_ignored: Callable[[nn.Module], bool]
@@ -63,13 +64,21 @@ class Flow:
         path, _, name = self._names[module][0].rpartition(".")
         return bytecode.methods_that_use(self._model.get_submodule(path), name) == 1
 
+    def _is_only_called(self, module: nn.Module, *entries: str) -> bool:
+        """By the methods of all the modules that it is within."""
+        *path, name = self._names[module][0].split(".")
+        owners = (self._model.get_submodule(".".join(path[:n])) for n in range(len(path) + 1))
+        return all(bytecode.only_calls(owner, name, *entries) for owner in owners)
+
     def _sole_user(self, layer: nn.Module, calls: list[fx.Node], kind: type[nn.Module]) -> Any:
         """A plain module of that kind, which alone takes these results, and takes nothing else."""
         users = {self._modules.get(self._only_user(call)) for call in calls}
         user = users.pop() if len(users) == 1 else None
         if user is None or not isinstance(user, kind):
             return None
-        if reason := own_behaviour(user, (kind,)):
+        # An `Identity` is to take its place, which can only be called.
+        is_used = not self._is_only_called(user, "forward", "train")
+        if reason := own_behaviour(user, (kind,)) or ("is used in other ways" if is_used else None):
             self.missed_norms |= {user: reason} if isinstance(user, _NORMS) else {}
             return None
         is_private = all(len(self._names[m]) == 1 and m not in self._read for m in (layer, user))
@@ -118,8 +127,8 @@ class Flow:
             self._kept.update(proxy.node for proxy in tracer.kept)
             for node in tracer.graph.nodes:
                 self._note(module, node)
-        for name, child in () if tracers else module.named_children():
-            self._explore(child, bytecode.only_calls(module, name))
+        for child in () if tracers else module.children():
+            self._explore(child, self._is_only_called(child))
         return bool(tracers)
 
     def _note(self, root: nn.Module, node: Any) -> None:
@@ -141,7 +150,6 @@ class _Tracer(fx.Tracer):
         )
         shapes = {id(p): nn.Parameter(p.detach().to("meta"), False) for p in module.parameters()}
         double = deep_copy(module, shapes).train(is_training)
-        _check_traceable(double)
         self.trace(double, fixed)
         self.kept = list(self._proxies.values())
 
@@ -152,18 +160,15 @@ class _Tracer(fx.Tracer):
         is_ours = type(module).__module__.startswith("nbquant.")
         is_layer = isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d, *_NORMS))
         is_leaf = is_ours or is_layer or super().is_leaf_module(module, name)
-        if not is_leaf:
-            _check_traceable(module)
+        if not is_leaf and (has_hooks(module) or bytecode.hides_branches(module)):
+            raise fx.proxy.TraceError(f"{name} has hooks, or may branch on an argument")
         return is_leaf
-
-
-def _check_traceable(module: nn.Module) -> None:
-    if bytecode.hides_branches(module):
-        raise fx.proxy.TraceError(f"{type(module).__name__} may branch on an argument's type")
 
 
 def _traces_of(module: nn.Module) -> list[_Tracer]:
     """One for each mode, with and without the optional arguments. None if any fails."""
+    if bytecode.hides_branches(module):
+        return []
     try:
         parameters = inspect.signature(module.forward).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}

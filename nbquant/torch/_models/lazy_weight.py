@@ -1,5 +1,7 @@
 """What a parent gets when it reads the `weight` of a module that holds only codes."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -34,10 +36,11 @@ class LazyWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs, schema = args[0], kwargs or {}, op._schema.arguments
-        # A view stays lazy, so that a write to it is refused too.
-        is_view = op.is_view and isinstance(first, cls)
-        if is_view and isinstance(like := op(first.like, *args[1:], **kwargs), Tensor):
-            return cls(lambda: op(first.decode(), *args[1:], **kwargs), like, first.device)
+        # In inference mode, an operator such as `to` comes whole, and claims to be a view.
+        if op.is_view and (parts := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return parts
+        if op.is_view and isinstance(first, cls):
+            return first._viewed(lambda tensor: op(tensor, *args[1:], **kwargs))
         given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
         written = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
         if any(isinstance(leaf, cls) for leaf in _pytree.tree_leaves(written)):
@@ -46,6 +49,22 @@ class LazyWeight(Tensor):
         return op(*args, **kwargs)
 
     data = property(Tensor.detach, lambda self, value: _refuse())
+
+    def _viewed(self, view: Callable[[Tensor], Any]) -> Any:
+        """Views stay lazy, so that a write to one is refused too."""
+        with torch.inference_mode(self.is_inference()):
+            like = view(self.like)
+            if isinstance(like, Tensor):
+                return LazyWeight(lambda: view(self.decode()), like, self.device)
+            whole = functools.cache(lambda: view(self.decode()))
+            parts = (lambda i=i: whole()[i] for i in range(len(like)))
+            return list(map(LazyWeight, parts, like, itertools.repeat(self.device)))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.decode().__dlpack__(**options)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.decode(), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.decode())
