@@ -93,14 +93,15 @@ def test_avx2_is_refused_once_it_is_too_late():
         avx2.hold()
 
 
-def test_a_peer_that_would_run_eagerly_is_refused(monkeypatch):
+def test_a_peer_that_would_run_eagerly_is_refused():
     torch = pytest.importorskip("torch")
+    inductor_config = pytest.importorskip("torch._inductor.config")
     # Inductor would first try out each instruction set with the C++ compiler.
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
-    with pytest.raises(MismatchError, match=r"aten\.histc"):
-        compiled(lambda x: x.histc(4), torch.ones(8))
-    with pytest.raises(MismatchError, match="no kernel"):
-        compiled(lambda x: x.view(2, 4), torch.ones(8))
+    with inductor_config.patch({"cpp.vec_isa_ok": False}):
+        with pytest.raises(MismatchError, match=r"aten\.histc"):
+            compiled(lambda x: x.histc(4), torch.ones(8))
+        with pytest.raises(MismatchError, match="no kernel"):
+            compiled(lambda x: x.view(2, 4), torch.ones(8))
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])
