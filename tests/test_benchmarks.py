@@ -115,6 +115,9 @@ def test_ggml_is_given_each_row_once(threads, monkeypatch):
 
 def test_a_run_skips_ggml_where_it_is_missing(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(ggml, "PREFIX", tmp_path)
+    # Another test may have loaded the real one.
+    ggml._library.cache_clear()
+    ggml._type.cache_clear()
     monkeypatch.setattr(machine, "match_torch_threads", lambda: None)
     monkeypatch.setattr("sys.argv", ["benchmarks", "q4_0 decode", "--peers"])
     command.main()
