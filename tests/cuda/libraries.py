@@ -180,6 +180,10 @@ class SimulatedTorch(_Simulated, Torch):
         def record_stream(tensor, stream):
             self.recorded.append((tensor.data_ptr(), stream))
 
+        def empty(*size, device=None, real=torch.empty, **options):
+            return real(*size, device="cpu" if device == library.name else device, **options)
+
+        monkeypatch.setattr(torch, "empty", empty)
         monkeypatch.setattr(library, "allocate", allocate)
         monkeypatch.setattr(library, "_raw_stream", lambda ordinal: self.stream)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda place=None: self.stream)
