@@ -86,8 +86,8 @@ def round_trip(
 
 def round_trip_by(x: Tensor, scheme: Scheme) -> Tensor:
     """`fake_quantize_dynamic`, for finite values."""
-    recipe, (axis, block) = recipe_of(scheme), recipe_of(scheme).granularity
-    format, values = recipe.rule.format, x.float()
+    recipe, values = recipe_of(scheme), x.float()
+    format, (axis, block) = recipe.rule.format, recipe.granularity
     is_plain = recipe.scale_format == FLOAT32 and recipe.tensor_scale is False
     if not is_plain or recipe.clip_search or recipe.from_mean or isinstance(block, tuple):
         _refuse(f"the choice of scales by {scheme}", "float32 scales from a range, without tiles")

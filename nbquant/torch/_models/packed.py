@@ -70,11 +70,11 @@ class QuantizedLinear(Holder):
         multiplier = packed_ops.product_of(self._description, self._group).multiplier
 
         def round_rows(rows: Tensor) -> Tensor:
-            scale = rows.abs().amax(1) / 127
+            largest, reach = rows.abs().amax(1), 127
             if multiplier.limits_pairs:
                 sums = (rows[:, ::2] + rows[:, 1::2]).abs().amax(1)
-                scale = torch.maximum(rows.abs().amax(1), sums) / (2 * LARGEST_MEAN)
-            scale = scale.clamp(min=2.0**-126)
+                largest, reach = torch.maximum(largest, sums), 2 * LARGEST_MEAN
+            scale = (largest / reach).clamp(min=2.0**-126)
             # An input that is itself quantized has ties, which dividing would settle otherwise.
             rows = (rows * scale.reciprocal()[:, None]).round() * scale[:, None]
             return _onnx.round_trip(rows, scale, None, _INT8, Granularity(0))

@@ -37,8 +37,8 @@ _Form: TypeAlias = tuple[Shape, Any]
 
 def description_of(shape: Shape, scheme: Scheme, panel: int) -> str:
     """All that says what the data means. `state_dict`s and exported graphs hold it."""
-    recipe, zero = recipe_of(scheme), recipe_of(scheme).choose.zero_dtype
-    format = recipe.rule.format
+    recipe = recipe_of(scheme)
+    format, zero = recipe.rule.format, recipe.choose.zero_dtype
     fields = {
         "shape": list(shape),
         "panel": panel,
