@@ -43,6 +43,11 @@ class DotProduct(NamedTuple):
         """How many products go into a lane at once."""
         return 4 // self.operands[0].itemsize
 
+    @property
+    def saturates(self) -> bool:
+        """Whether it multiplies by `pairs`."""
+        return self.pairs is not None and self.depth == 4
+
 
 class FloatMode(NamedTuple):
     """The register that says how a thread rounds, and whether it flushes subnormals to zero."""

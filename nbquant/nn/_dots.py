@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 
+from llvmlite import ir
+
 from nbquant._base.dtypes import INT8, INT16, INT32, UINT8
 from nbquant._lanes import Lanes, concatenate, constant, current_emitter
 from nbquant._lanes.values import llvm_type
 from nbquant.cpu._capabilities import DotProduct
 
 
-def for_seven_bits(path: DotProduct) -> DotProduct:
-    """A faster way, if there is one, for activations below 128: two products then fit int16."""
+def in_pairs(path: DotProduct) -> DotProduct:
+    """A faster way, if there is one, for bytes of which any two products fit int16."""
     return path._replace(operands=(UINT8, INT8)) if path.pairs else path
 
 
@@ -19,7 +21,7 @@ def add_products(path: DotProduct, sums: Lanes, first: Lanes, second: Lanes) -> 
     They have the bits of `path.operands`.
     """
 
-    if path.pairs and path.depth == 4:
+    if path.saturates:
         return widen_pairs(path, sums, add_pairs(path, None, first, second))
 
     def in_register(sums: Lanes, first: Lanes, second: Lanes) -> Lanes:
@@ -52,6 +54,18 @@ def widen_pairs(path: DotProduct, sums: Lanes, pairs: Lanes) -> Lanes:
     """Adds the sums of `add_pairs` to int32 lanes."""
     wide = path._replace(operands=(INT16, INT16))
     return add_products(wide, sums, pairs, constant([1] * pairs.width, INT16))
+
+
+def in_turn(path: DotProduct, sums: Lanes) -> Lanes:
+    """Finishes these sums before the next. LLVM would regroup x86's additions, and spill them."""
+
+    def in_register(sums: Lanes) -> Lanes:
+        opaque = ir.FunctionType(sums.value.type, [sums.value.type])
+        same = current_emitter().builder.asm(opaque, "", "=v,0", [sums.value], True)
+        same.attributes.add("readnone")
+        return Lanes(same, sums.dtype)
+
+    return _by_register(path, in_register, sums) if path.pairs else sums
 
 
 def _by_register(path: DotProduct, function: Callable[..., Lanes], *operands: Lanes) -> Lanes:

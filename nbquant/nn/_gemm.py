@@ -22,8 +22,8 @@ from nbquant.cpu._caches import aligned_empty
 from nbquant.cpu._compiler import Flat, bind, never_inline, subroutine
 from nbquant.cpu._launch import thread_limit
 from nbquant.cpu._target import CACHE_LINE
-from nbquant.nn import _depthwise, _sums, _tiles
-from nbquant.nn._dots import for_seven_bits
+from nbquant.nn import _depthwise, _excess, _sums, _tiles
+from nbquant.nn._dots import in_pairs
 from nbquant.nn._output import OutputStage
 from nbquant.nn._patches import CHUNK, gather, sum_rows
 from nbquant.nn._runners import AT_ONCE, Runner
@@ -38,7 +38,8 @@ class Panels:
     """Weights of shape `(groups, columns, length)`, in the order that a tile reads them.
 
     They are int8, or floats if they are `depthwise`: one group, whose columns each have their own
-    input. A tile widens them if its instruction needs that. Small inputs are codes from 0 to 127.
+    input. A tile widens them if its instruction needs that. Any inputs give exact sums, but
+    a layer that `has_small_inputs` is faster for codes of up to 128, and slower for others.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Panels:
         self.shape = groups, columns, length = matrices.shape
         self.depthwise = depthwise
         path = _tiles.fastest_path()
-        path = for_seven_bits(path) if has_small_inputs else path
+        path = in_pairs(path) if has_small_inputs else path
         if depthwise:
             self.tile: Tile = DepthwiseTile(path, 2)
         else:
@@ -115,7 +116,10 @@ class Panels:
             return _depthwise.convolve(*operands, runner)
         plan = _plan(self.tile, self.shape, self.patch_dtype, window, out.size, thread_limit())
         patches = runner.workspace("patches", plan.patch_size, self.patch_dtype)
-        arrays = (image, self.data, patches, weight_zero, stage, out)
+        excess = None
+        if self.tile.path.saturates:
+            excess = runner.workspace("excess", plan.patch_size // 4 * _excess.ENTRY, INT32)
+        arrays = (image, self.data, patches, excess, weight_zero, stage, out)
         runner.launch(plan.tasks, plan.work, bind(_multiply, plan.operands, *arrays))
 
 
@@ -157,6 +161,7 @@ def _multiply(
     image: Any,
     panels: Any,
     memory: Any,
+    excess: Any,
     weight_zero: Any,
     stage: Any,
     out: Any,
@@ -170,7 +175,9 @@ def _multiply(
     first_panel, last_panel = _sums.part(groups * per_group, task % panel_parts, panel_parts)
     stop = min(last_tile * tile_rows, pixels)
     length = window[0][1] * window[1][1] * depth
-    sums, row_sums = _sums.staging(tile, panels), _row_sums()
+    sums, row_sums, listed = _sums.staging(tile, panels), _row_sums(), 0
+    if excess is not None:
+        entries = excess[task * share // 4 * _excess.ENTRY :]
     for start in range(first_tile * tile_rows, stop, block):
         count = min(block, stop - start)
         for panel in range(first_panel, last_panel):
@@ -180,9 +187,13 @@ def _multiply(
                 gather(image, window, channels, start, count, patches, pitch)
                 if weight_zero is not None:
                     sum_rows(patches, pitch, length, count, row_sums)
+                if excess is not None:
+                    listed = _excess.set_aside(patches, pitch, count, steps, entries)
             reads = (step_move, pitch, count)
             channel, width = group * columns + column, min(tile_columns, columns - column)
             _sum_tiles(tile, patches, reads, panels, (channel * steps, width, steps), sums)
+            if excess is not None:
+                _excess.add_back(tile, entries, listed, panels, channel * steps, width, sums)
             if weight_zero is not None:
                 for row in range(count):
                     _subtract(tile, sums, row, weight_zero, channel, row_sums[row])

@@ -22,6 +22,7 @@ from nbquant.cpu._addresses import on_addresses
 from nbquant.cpu._device import HOST
 from nbquant.cpu._launch import thread_limit
 from nbquant.nn import _images, _operands
+from nbquant.nn._excess import LARGEST_SAFE
 from nbquant.nn._pooling import pool_floats
 from nbquant.nn._product import Goal, filter_product
 from nbquant.nn._runners import Planned
@@ -30,6 +31,8 @@ from nbquant.nn._window import Sliding, Window, checked_filters, even_length
 
 #: About the most codes, or bytes of sums, that a thread has at a time.
 _BYTES_PER_THREAD = 1 << 19
+#: With a zero point this near the lowest code, an input is taken to be rectified, so mostly small.
+_LOW_ZERO = 32
 
 
 class Orders(NamedTuple):
@@ -56,8 +59,10 @@ class StaticConvolution:
         self._outputs, self._inputs = len(filters.codes), filters.codes.shape[1] * groups
         self._sliding, self._pool = sliding, pool
         self._scaling, self._affine = scaling_of(qparams), _operands.affine("qparams", qparams)
-        format = self._affine.format
-        has_small_inputs = not format.signed and format.max < 128
+        format, _, zero = self._affine
+        has_small_inputs = zero + self._affine.lift <= _LOW_ZERO or (
+            format.max + self._affine.lift <= LARGEST_SAFE
+        )
         self._product = filter_product(filters, groups, bias, "onnxruntime", has_small_inputs)
 
     def result_shape(self, shape: Shape) -> Shape:

@@ -9,10 +9,10 @@ from nbquant._base.dtypes import INT32, INT64
 from nbquant._lanes import Buffer, Lanes, constant, scratch, traced
 from nbquant.cpu._compiler import helper, never_inline, subroutine
 from nbquant.cpu._target import CACHE_LINE
-from nbquant.nn._tiles import Tile
+from nbquant.nn._tiles import TALLEST, Tile
 
 #: The most pixels in a block, whose sums stay in the first-level cache.
-MOST_ROWS = 16 * Tile.rows
+MOST_ROWS = 16 * TALLEST
 
 
 def round_up(number: int, multiple: int) -> int:

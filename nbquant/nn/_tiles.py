@@ -11,6 +11,9 @@ from nbquant.cpu._capabilities import DotProduct
 from nbquant.cpu._target import TARGET
 from nbquant.nn._dots import add_products
 
+#: So many rows of the widest tile leave a register for each vector of weights, and one to spare.
+TALLEST = 6
+
 
 def fastest_path() -> DotProduct:
     return TARGET.dot_products[0]
@@ -39,8 +42,9 @@ class Tile(Static):
     path: DotProduct
     vectors: int
 
-    # Six rows of the widest tile leave a register for each vector of weights, and one to spare.
-    rows = 6
+    @property
+    def rows(self) -> int:
+        return TALLEST
 
     @property
     def columns(self) -> int:
@@ -77,6 +81,11 @@ class Tile(Static):
 @static
 class DenseTile(Tile):
     """Every channel reads the same activations."""
+
+    @property
+    def rows(self) -> int:
+        """Widening pairs takes two more registers, which AVX2 lacks."""
+        return 4 if self.path.saturates and self.vectors == 2 else TALLEST
 
     @property
     def depth(self) -> int:

@@ -91,6 +91,24 @@ def largest_static_products(path, format):
     assert y.tolist() == [37 * qp.format.max * code for code in (-128, 127)]
 
 
+@family(path=TARGET.dot_products, dtype=["uint8", "int8"])
+def rectified_inputs(path, dtype):
+    """The first image has large codes throughout, and the second a few."""
+    rng, qp = np.random.default_rng(0), nq.QParams(dtype, 1.0, np.iinfo(dtype).min + 2)
+    steps = rng.integers(0, 256, (2, 38, 13, 9))
+    steps[1] >>= rng.random(steps[1].shape) < 0.9
+    floats, w = np.float32(steps - 2), random_quantized(rng, (42, 19, 3, 3), axis=0)
+    with mock.patch.object(_tiles, "fastest_path", return_value=path):
+        layer = StaticConvolution(w, None, qp, 2, Sliding.checked((3, 3), 1, 1, 1))
+    y = np.empty((2, 42, 13, 9), np.float32)
+    layer.routine(floats.shape, floats.dtype, Orders(False, False))(
+        floats.ctypes.data, y.ctypes.data
+    )
+    yield
+    sums = np.float32(oracle.conv2d(steps - 2, centered(w), 2, padding=1))
+    assert_array_equal(y, sums * w.qparams.scale[:, None, None])
+
+
 @family()
 def pooled_convolution():
     rng, qp = np.random.default_rng(0), nq.QParams("uint8", 0.25, 3)

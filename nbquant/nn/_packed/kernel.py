@@ -22,6 +22,7 @@ from nbquant.cpu._compiler import bind, traced_kernel
 from nbquant.cpu._launch import plan_launch, thread_limit
 from nbquant.cpu._target import CACHE_LINE, WIDTH
 from nbquant.nn import _sums, _tiles
+from nbquant.nn._operands import check_features
 from nbquant.nn._packed.decoders import Line, Matrix
 from nbquant.nn._packed.fields import PANEL, Place
 from nbquant.nn._packed.multipliers import InputRounding, Multiplier, multiplier_for
@@ -34,6 +35,8 @@ from nbquant.nn._runners import Planned
 _FEW_ROWS, _MOST_ROWS = 4, 144
 #: The most that a block of prepared rows takes, unless one tile is larger.
 _BLOCK_BYTES = 5 << 19
+#: Up to this, a few rows are prepared on the stack.
+_STACKED_WORDS = 1 << 13
 #: The operands in each turn of the loop over those that are kept.
 _KEPT_PIECE = 8
 
@@ -53,7 +56,7 @@ class PackedTile(Static):
         if rows <= _FEW_ROWS:
             # One row needs four vectors of sums, or each addition would wait for the last.
             return cls(multiplier, rows, path.width * (4 if rows == 1 else path.vectors), False)
-        most = _tiles.Tile.rows
+        most = _tiles.TALLEST
         is_wasteful = _sums.round_up(rows, _FEW_ROWS) < 0.9 * _sums.round_up(rows, most)
         return cls(multiplier, _FEW_ROWS if is_wasteful else most, path.width * path.vectors, True)
 
@@ -87,7 +90,9 @@ class Product:
         own_tiles = math.ceil(tiles / row_parts)
         block = math.ceil(own_tiles / math.ceil(own_tiles / most_tiles)) * tile.rows
         tasks, share = row_parts * panel_parts, block * row_words
-        memory = Planned(planner).workspace("records", tasks * share, FLOAT32)
+        memory = None
+        if tile.keeps or share > _STACKED_WORDS:
+            memory = Planned(planner).workspace("records", tasks * share, FLOAT32)
         split = tile, rows, row_parts, panel_parts, block, share
         stage = bind(_multiply, split, (matrix, data, bias), x, y, memory)
         plan_launch(planner, tasks, y.size * (1 + columns // 4), stage)
@@ -102,6 +107,7 @@ def product_for(arrangement: Arrangement, rounding: InputRounding | None) -> Pro
 
 
 def _plan(planner: Planner, product: Product, _: Any, x: Slot, data: Slot, bias: Slot) -> Slot:
+    check_features(x.shape, product.arrangement.shape)
     (x, order), outputs = planner.source(x), product.arrangement.shape[0]
     y = planner.empty((*x.shape[:-1], outputs), x.dtype)
     product.plan(planner, x if order is None else planner.dense(x), data, bias, y)
@@ -109,10 +115,11 @@ def _plan(planner: Planner, product: Product, _: Any, x: Slot, data: Slot, bias:
 
 
 @traced_kernel
-def _multiply(task: Lanes, split: Any, weight: Any, x: Buffer, out: Buffer, memory: Buffer) -> None:
+def _multiply(task: Lanes, split: Any, weight: Any, x: Buffer, out: Buffer, memory: Any) -> None:
     (tile, rows, row_parts, panel_parts, block, share), bias = split, weight[2]
     matrix = with_buffers(*weight[:2])
-    multiplier, records = tile.multiplier, memory.view(FLOAT32, task * share)
+    multiplier, stack = tile.multiplier, scratch(FLOAT32, _STACKED_WORDS)
+    records = stack if memory is None else memory.view(FLOAT32, task * share)
     first, stop = _share(rows, tile.rows, task // panel_parts, row_parts)
     totals = scratch(FLOAT32, (_MOST_ROWS if tile.keeps else tile.rows) * PANEL)
     for start in loop(first, stop, block):

@@ -64,7 +64,6 @@ class PackedLinear:
     @eager
     def __call__(self, x: ArrayLike[ArrayT]) -> ArrayT:
         device, rows = _operands.host_array("x", x, _INPUT_DTYPES)
-        _operands.check_features(rows.shape, self._arrangement.shape)
         return device.export(self._product.run(device, rows, self._data, self._bias))
 
     @property

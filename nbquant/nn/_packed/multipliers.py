@@ -17,7 +17,7 @@ from nbquant._lanes import Buffer, Lanes, Static, clamp, constant, maximum, rint
 from nbquant._lanes.control import loop
 from nbquant._lanes.values import multiply_add, shrink
 from nbquant.cpu._capabilities import DotProduct
-from nbquant.nn._dots import add_pairs, add_products, widen_pairs
+from nbquant.nn._dots import add_pairs, add_products, in_pairs, in_turn, widen_pairs
 from nbquant.nn._packed.decoders import Coding, Line, Matrix
 from nbquant.nn._packed.fields import Place
 from nbquant.nn._packed.planes import EACH_BYTE, STEP
@@ -238,19 +238,22 @@ class Bytes(Multiplier):
     def add(
         self, sums: Sequence[Lanes], words: Sequence[Buffer], operands: Iterator[Lanes]
     ) -> Sequence[Lanes]:
-        path, dtype = self.path, UINT8 if self.depth == 4 else INT16
+        path = in_pairs(self.path) if self._paired_run else self.path
+        dtype = UINT8 if self.depth == 4 else INT16
         # Each product is of a vector of weights and a word of each row.
         products: Iterator[Any] = (
             [(w.view(dtype), x.view(INT32).load(i).broadcast(w.width).view(dtype)) for x in words]
             for i, w in enumerate(operands)
         )
         for first in products:
-            if not self._paired_run:
-                sums = [add_products(path, old, *p) for old, p in zip(sums, first, strict=True)]
+            if self._paired_run <= 1:
+                rows = zip(sums, first, strict=True)
+                sums = [in_turn(path, add_products(path, old, *p)) for old, p in rows]
                 continue
             pairs = [add_pairs(path, None, *product) for product in first]
             for later in itertools.islice(products, self._paired_run - 1):
-                pairs = [add_pairs(path, old, *p) for old, p in zip(pairs, later, strict=True)]
+                rows = zip(pairs, later, strict=True)
+                pairs = [in_turn(path, add_pairs(path, old, *p)) for old, p in rows]
             sums = [widen_pairs(path, old, new) for old, new in zip(sums, pairs, strict=True)]
         return sums
 
