@@ -18,7 +18,7 @@ from nbquant.cpu._target import CACHE_LINE, TARGET
 #: reading each line before it is overwritten.
 _STREAMED_BYTES = 48 << 20
 #: A smaller array is not worth the time that aligning it takes.
-ALIGNED_BYTES = 16 << 10
+ALIGNED_BYTES = 64 << 10
 
 
 @static

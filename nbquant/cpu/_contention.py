@@ -37,8 +37,8 @@ class Contention:
 
     def record_parallel(self, job: Hashable, work: int, seconds: float) -> None:
         """Slow jobs count only if threads were preempted."""
-        alone = max(work * _SECONDS_PER_VALUE, self._serial_seconds.get(job, 0))
-        if seconds < _STALL_SECONDS + alone:
+        late = seconds - _STALL_SECONDS
+        if late < work * _SECONDS_PER_VALUE or late < self._serial_seconds.get(job, 0):
             self._stalls = 0
             return
         before, self._preemptions = self._preemptions, _preemptions()

@@ -78,7 +78,7 @@ def _run_large(
 ) -> None:
     """Uses the threads, unless other programs have lately been holding the cores."""
     # The workqueue layer aborts if two threads enter it, so a second caller runs serially.
-    if not (_threads_are_safe() and _POOL.acquire(blocking=False)):
+    if not (os.getpid() == _threaded_process() and _POOL.acquire(False)):
         return _runner(False)(template, tasks, 1, values)
     try:
         parallel = not _CONTENTION.favors_serial(work)
@@ -104,18 +104,17 @@ def leaving_the_cores() -> Iterator[None]:
             _POOL.release()
 
 
-def _threads_are_safe() -> bool:
-    """OpenMP kills or hangs a forked child if the parent used it, even through another library."""
-    return os.getpid() == _IMPORTED_BY and not _imported_after_fork()
-
-
 @functools.cache
-def _imported_after_fork() -> bool:
+def _threaded_process() -> int | None:
+    """The one that may use threads: the importer, unless that is itself a fork.
+
+    OpenMP kills or hangs a forked child if the parent used it, even through another library.
+    """
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
     except OSError:
-        return False
-    return bool(flags & _FORKED_WITHOUT_EXEC)
+        flags = 0
+    return None if flags & _FORKED_WITHOUT_EXEC else _IMPORTED_BY
 
 
 def _start_threads() -> None:
