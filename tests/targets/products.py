@@ -53,17 +53,17 @@ def packed_decoding(name):
 
 @family(case=[("uint3", 64, "rows"), ("int4", 1, "mean"), ("int8", 1, "sum"), ("NVFP4", 1, "max")])
 def packed_lookups(case):
-    (name, panel, mode), indices = case, np.array([82, 0, 64, 64, 5, 63])
+    (name, panel, mode), indices = case, np.array([82, 0, 64, 64, 5, 63, 1, 9, 70, 2])
     weight = _random_packed(*KINDS[name])
     table = for_qparams(weight.shape, arranged_weight(weight)[0].form, panel)
     operands = HOST, table, table.arranged(weight), indices
     if mode == "rows":
         y = lookup.rows_of(*operands, np.dtype("float32"))
     else:
-        y = lookup.pooled(*operands, lookup.Bags(np.array([0, 3, 6]), -1, None), mode)
+        y = lookup.pooled(*operands, lookup.Bags(np.array([0, 5, 10]), -1, None), mode)
     yield
     rows = weight.dequantize()[indices]
-    expected = rows if mode == "rows" else getattr(np, mode)(rows.reshape(2, 3, -1), 1)
+    expected = rows if mode == "rows" else getattr(np, mode)(rows.reshape(2, 5, -1), 1)
     np.testing.assert_array_equal(y, expected, strict=True)
 
 

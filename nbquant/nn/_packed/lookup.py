@@ -4,7 +4,9 @@ Here the lanes run along a row. That is fastest where a panel has one row, but a
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
+from operator import and_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,20 +25,22 @@ from nbquant._lanes import (
     static,
     where,
 )
-from nbquant._lanes.control import Variable, loop, pieces, when
+from nbquant._lanes.control import Variable, either, loop, loop_while, pieces, when
 from nbquant._lanes.values import multiply_add
 from nbquant.cpu._caches import prefetch
 from nbquant.cpu._compiler import Flat, bind, traced_kernel
 from nbquant.cpu._launch import launch
 from nbquant.cpu._schedule import TASK_SIZE
 from nbquant.cpu._target import CACHE_LINE, WIDTH
-from nbquant.nn._packed.decoders import Matrix
+from nbquant.nn._packed.decoders import Decode, Matrix
 from nbquant.nn._packed.fields import Row
-from nbquant.nn._packed.planes import STEP, load_along_row, row_spans
+from nbquant.nn._packed.planes import STEP, load_along_row, row_words
 from nbquant.nn._packed.regions import with_buffers
 from nbquant.nn._packed.weights import Arrangement
 
-_ROWS_AHEAD = 12
+#: A bag's sums go through memory once for so many rows.
+_ROWS_AT_ONCE = 4
+_ROWS_AHEAD = 24
 _BYTES_ASKED_FOR = 512
 
 
@@ -116,7 +120,7 @@ def _look_up(task: Lanes, table: Any, per_task: Lanes, count: Lanes, *arrays: An
         if bags is not None:
             _pool(lookup.mode, rows, bags, item, out)
             continue
-        for at, left, values in rows.decoded(item):
+        for at, left, (values,) in rows.decoded(item, 1):
             out.store(at, values, left)
 
 
@@ -125,17 +129,35 @@ def _pool(mode: str, rows: "_Rows", bags: Bags, bag: Lanes, out: Buffer) -> None
     for at, left in pieces(zero, columns, STEP):
         out.store(at, constant([-np.inf if mode == "max" else 0] * STEP, FLOAT32), left)
     members = Variable(zero)
-    for i in loop(*(clamp(bags.bounds.load(bag + end), 0, rows.indices.length) for end in (0, 1))):
-        with when(rows.indices.load(i).to(INT64) != bags.padding):
-            members.set(members.get() + 1)
-            factor = None if bags.factors is None else bags.factors.load(i)
-            for at, left, values in rows.decoded(i):
-                old = out.load(at, STEP, left)
+
+    def add(first: Lanes, count: int) -> None:
+        members.set(members.get() + count)
+        factors = [bags.factors and bags.factors.load(first + i) for i in range(count)]
+        for at, left, decoded in rows.decoded(first, count):
+            total = out.load(at, STEP, left)
+            for values, factor in zip(decoded, factors, strict=True):
                 if mode == "max":
-                    new = maximum(old, values)
+                    total = maximum(total, values)
                 else:
-                    new = old + values if factor is None else multiply_add(values, factor, old)
-                out.store(at, new, left)
+                    total = (
+                        total + values if factor is None else multiply_add(values, factor, total)
+                    )
+            out.store(at, total, left)
+
+    def is_member(i: Lanes) -> Lanes:
+        return (i < stop) & (rows.indices.load(minimum(i, stop - 1)).to(INT64) != bags.padding)
+
+    start, stop = (clamp(bags.bounds.load(bag + end), 0, rows.indices.length) for end in (0, 1))
+    position = Variable(start)
+    for _ in loop_while(lambda: position.get() < stop):
+        i = position.get()
+        are_members = functools.reduce(and_, (is_member(i + n) for n in range(_ROWS_AT_ONCE)))
+        with either(are_members) as (together, alone):
+            with together:
+                add(i, _ROWS_AT_ONCE)
+            with alone, when(is_member(i)):
+                add(i, 1)
+        position.set(where(are_members, i + _ROWS_AT_ONCE, i + 1))
     if mode != "sum":
         count = members.get()
         for at, left in pieces(zero, columns, STEP):
@@ -154,30 +176,41 @@ class _Rows(NamedTuple):
         index = clamp(self.indices.load(i).to(INT64), 0, self.matrix.rows - 1)
         return Row.at(index, self.matrix.rows, self.panel)
 
-    def _ask_for(self, row: Row) -> None:
+    def _ask_for(self, rows: list[Row]) -> None:
         matrix = self.matrix
-        for plane, first, words in row_spans(matrix.planes, matrix.bits, matrix.held, row):
+        for plane, words in row_words(matrix.planes, matrix.bits, matrix.held):
             for at in loop(0, minimum(words, _BYTES_ASKED_FOR // 4), CACHE_LINE // 4):
-                prefetch(plane, first + at)
+                for row in rows:
+                    prefetch(plane, row.row * words + at)
+            for row in rows:
+                prefetch(plane, (row.row + 1) * words - 1)
         if matrix.decoder.band is None:
-            for numbers in filter(None, matrix.numbers[:2]):
+            for numbers, row in itertools.product(filter(None, matrix.numbers[:2]), rows):
                 prefetch(numbers, row.row * matrix.numbers.per_row)
 
-    def decoded(self, i: Lanes) -> Iterator[tuple[Lanes, Lanes | None, Lanes]]:
-        """For index `i`: each step's first column, its count if it is short, and its values."""
-        matrix, row = self.matrix, self._row(i)
+    def decoded(
+        self, i: Lanes, count: int
+    ) -> Iterator[tuple[Lanes, Lanes | None, Iterator[Lanes]]]:
+        """Each step's first column, its length if it is short, and its values for some indices."""
+        matrix, rows = self.matrix, [self._row(i + n) for n in range(count)]
         if self.panel == 1:
-            self._ask_for(self._row(minimum(i + _ROWS_AHEAD, self.indices.length - 1)))
+            ahead = minimum(i + _ROWS_AHEAD, self.indices.length - count)
+            self._ask_for([self._row(ahead + n) for n in range(count)])
         part = matrix.decoder.coding.part
         span, width = max(part, STEP), min(part, WIDTH)
+
+        def values(row: Row, decoders: list[Decode], at: Lanes) -> Lanes:
+            codes = load_along_row(matrix.planes, matrix.bits, matrix.held, row, at, width)
+            parts = [decoders[n * width // part](each) for n, each in enumerate(codes)]
+            while len(parts) > 1:
+                parts = list(map(concatenate, parts[::2], parts[1::2]))
+            return parts[0]
+
         for first in loop(0, matrix.columns, span):
+            starts = [first + at for at in range(0, STEP, part)]
             decoders = [
-                matrix.decoder.values(matrix.numbers, row, first + at, True)
-                for at in range(0, STEP, part)
+                [matrix.decoder.values(matrix.numbers, row, at, True) for at in starts]
+                for row in rows
             ]
             for at, left in pieces(first, minimum(first + span, matrix.columns), STEP):
-                codes = load_along_row(matrix.planes, matrix.bits, matrix.held, row, at, width)
-                values = [decoders[n * width // part](each) for n, each in enumerate(codes)]
-                while len(values) > 1:
-                    values = list(map(concatenate, values[::2], values[1::2]))
-                yield at, left, values[0]
+                yield at, left, map(values, rows, decoders, itertools.repeat(at))

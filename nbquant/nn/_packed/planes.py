@@ -129,9 +129,7 @@ def load_along_row(
     return (functools.reduce(operator.or_, parts) for parts in planes)
 
 
-def row_spans(
-    arrays: Sequence[Buffer], bits: int, held: Lanes, row: Row
-) -> Iterator[tuple[Buffer, Lanes, Lanes]]:
-    """Each plane, with the first and the number of the words of a row that is its own panel."""
+def row_words(arrays: Sequence[Buffer], bits: int, held: Lanes) -> Iterator[tuple[Buffer, Lanes]]:
+    """Each plane, with the number of words that it has for a row."""
     for plane, data in zip(_planes(bits), arrays, strict=True):
-        yield data, row.row * plane.per_row(held), plane.per_row(held)
+        yield data, plane.per_row(held)
