@@ -18,7 +18,7 @@ from nbquant.nn._tiles import panels_of
 
 #: The rows in a panel for products, on every CPU: the widest register tile.
 PANEL = 64
-_BYTES_AHEAD = 2048
+_BYTES_AHEAD = 8192
 
 
 class Field:
