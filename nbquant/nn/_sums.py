@@ -19,12 +19,12 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def split(tiles: int, panels: int, threads: int) -> tuple[int, int]:
-    """Into how many parts to cut the rows and the panels."""
+def split(tiles: int, panels: int, threads: int, gathering: float = 0.2) -> tuple[int, int]:
+    """Into how many parts to cut the rows and the panels. `gathering` is a row's cost in panels."""
 
     def cost(parts: tuple[int, int]) -> float:
-        # Fetching a panel costs about one tile more, and gathering a fifth of a panel more.
-        return (math.ceil(tiles / parts[0]) + 1) * (math.ceil(panels / parts[1]) + 0.2)
+        # Fetching a panel costs about one tile more.
+        return (math.ceil(tiles / parts[0]) + 1) * (math.ceil(panels / parts[1]) + gathering)
 
     choices = range(1, min(threads, tiles) + 1)
     return min(((parts, min(threads // parts, panels)) for parts in choices), key=cost)

@@ -84,7 +84,7 @@ class Product:
         rows, columns = y.size // matrix.rows, matrix.columns
         tile = PackedTile.for_rows(rows, multiplier, self._path)
         tiles, panels = math.ceil(rows / tile.rows), math.ceil(matrix.rows / PANEL)
-        row_parts, panel_parts = _sums.split(tiles, panels, thread_limit())
+        row_parts, panel_parts = _sums.split(tiles, panels, thread_limit(), multiplier.preparing)
         row_words = math.ceil(columns / multiplier.chunk) * multiplier.record
         most_tiles = max(min(_BLOCK_BYTES // (4 * row_words + 1), _MOST_ROWS) // tile.rows, 1)
         own_tiles = math.ceil(tiles / row_parts)
@@ -136,8 +136,8 @@ def _multiply(task: Lanes, split: Any, weight: Any, x: Buffer, out: Buffer, memo
                         multiplier, matrix, Place(output, lanes, lane, tile.width), column
                     )
                     _add_chunk(tile, chunk, own, count, totals.view(FLOAT32, lane))
-            for at, left in pieces(output, output + lanes, WIDTH):
-                for row in loop(0, count):
+            for row in loop(0, count):
+                for at, left in pieces(output, output + lanes, WIDTH):
                     y = totals.load(row * PANEL + at - output, WIDTH)
                     y = y if bias is None else y + bias.load(at, WIDTH, left)
                     out.store((start + row) * matrix.rows + at, y, left)
@@ -159,16 +159,15 @@ def _prepare(
         for column in loop(0, matrix.padded, chunk):
             source = x.view(x.dtype, row * matrix.columns + column)
             length = where(row < count, minimum(matrix.columns - column, chunk), 0)
+            record = records.view(FLOAT32, (column // chunk * block + row) * multiplier.record)
             with either(length == chunk) as (whole, partial):
                 with whole:
-                    for at in loop(0, chunk, WIDTH):
-                        staged.store(at, source.load(at, WIDTH))
+                    multiplier.prepare(source, record)
                 with partial:
                     staged.store(0, constant([0] * chunk, FLOAT32))
                     for at, left in pieces(constant(0, length.dtype), length, WIDTH):
                         staged.store(at, source.load(at, WIDTH, left))
-            at = (column // chunk * block + row) * multiplier.record
-            multiplier.prepare(staged, records.view(FLOAT32, at))
+                    multiplier.prepare(staged, record)
 
 
 class _Chunk:

@@ -37,6 +37,8 @@ class Multiplier(Static):
     limits_pairs: bool
     #: That of the operands and the sums.
     dtype: np.dtype
+    #: To prepare a row takes about as long as to multiply it by so many panels.
+    preparing = 0.2
 
     @property
     def chunk(self) -> int:
@@ -58,7 +60,7 @@ class Multiplier(Static):
         return self.chunk
 
     def prepare(self, x: Buffer, record: Buffer) -> None:
-        """`x` is a chunk of one row, as float32."""
+        """`x` is a chunk of one row."""
         raise NotImplementedError
 
     def operands(self, matrix: Matrix, place: Place, column: Lanes, count: int) -> Iterator[Lanes]:
@@ -173,7 +175,7 @@ class Bytes(Multiplier):
     span: int
     limits_pairs: bool
 
-    dtype = INT32
+    dtype, preparing = INT32, 1.3
 
     @property
     def chunk(self) -> int:
