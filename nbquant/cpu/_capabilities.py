@@ -45,7 +45,7 @@ class DotProduct(NamedTuple):
 
     @property
     def saturates(self) -> bool:
-        """Whether it multiplies by `pairs`."""
+        """Whether it multiplies by `pairs`, whose sum of two large products is cut off."""
         return self.pairs is not None and self.depth == 4
 
 

@@ -12,8 +12,9 @@ from nbquant.nn._tiles import Tile
 
 #: The products of any weights with two such inputs fit int16.
 LARGEST_SAFE = 128
-#: An entry of the list has an int32 for each. The last is the four bytes that a step reads.
-_ROW, _STEP, _EXCESS, ENTRY = range(4)
+#: An entry of the list has an int32 for each. The excess is the four bytes that a step reads.
+_ROW, _STEP, _EXCESS = range(3)
+ENTRY_WORDS = 3
 
 
 def _may_saturate(inputs: Lanes) -> Lanes:
@@ -31,7 +32,10 @@ def set_aside(patches: Buffer, pitch: Lanes, rows: Lanes, steps: Lanes, entries:
             with when(_may_saturate(own.load(4 * first, CHUNK))):
                 # Without a branch, which could not be predicted.
                 for step in loop(first, minimum(first + CHUNK // 4, steps)):
-                    inputs, entry = own.load(4 * step, 4), entries.view(INT32, count.get() * ENTRY)
+                    inputs, entry = (
+                        own.load(4 * step, 4),
+                        entries.view(INT32, count.get() * ENTRY_WORDS),
+                    )
                     is_listed = _may_saturate(inputs)
                     lowered = where(is_listed, minimum(inputs, LARGEST_SAFE), inputs)
                     own.store(4 * step, lowered)
@@ -55,7 +59,7 @@ def add_back(
     """Adds the products of the entries and a panel to the sums of their rows."""
     lanes = tile.path.width
     for number in loop(0, count):
-        entry = entries.view(INT32, number * ENTRY)
+        entry = entries.view(INT32, number * ENTRY_WORDS)
         own = sums.view(INT32, entry.load(_ROW) * tile.columns)
         totals = [own.load(vector * lanes, lanes) for vector in range(tile.vectors)]
         lane = first_lane + entry.load(_STEP).to(INT64) * width

@@ -39,7 +39,7 @@ class Panels:
 
     They are int8, or floats if they are `depthwise`: one group, whose columns each have their own
     input. A tile widens them if its instruction needs that. Any inputs give exact sums, but
-    a layer that `has_small_inputs` is faster for codes of up to 128, and slower for others.
+    a layer that `has_small_inputs` is faster, unless many neighbouring codes add up to over 256.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class Panels:
         patches = runner.workspace("patches", plan.patch_size, self.patch_dtype)
         excess = None
         if self.tile.path.saturates:
-            excess = runner.workspace("excess", plan.patch_size // 4 * _excess.ENTRY, INT32)
+            excess = runner.workspace("excess", plan.patch_size // 4 * _excess.ENTRY_WORDS, INT32)
         arrays = (image, self.data, patches, excess, weight_zero, stage, out)
         runner.launch(plan.tasks, plan.work, bind(_multiply, plan.operands, *arrays))
 
@@ -177,7 +177,7 @@ def _multiply(
     length = window[0][1] * window[1][1] * depth
     sums, row_sums, listed = _sums.staging(tile, panels), _row_sums(), 0
     if excess is not None:
-        entries = excess[task * share // 4 * _excess.ENTRY :]
+        entries = excess[task * share // 4 * _excess.ENTRY_WORDS :]
     for start in range(first_tile * tile_rows, stop, block):
         count = min(block, stop - start)
         for panel in range(first_panel, last_panel):

@@ -321,3 +321,12 @@ def test_transformers_models(family):
             assert_equal(
                 *(each.generate(tokens(), max_new_tokens=3) for each in (small, reference))
             )
+
+
+@pytest.mark.parametrize("second", [nt.quantize_model, nt.prepare])
+@pytest.mark.parametrize("first", [nt.quantize_model, nt.prepare])
+def test_a_second_scheme_is_not_dropped_without_a_word(first, second):
+    once = first(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)))
+    with pytest.warns(UserWarning, match="did not change 1: it takes float layers") as caught:
+        second(once, INT4, ignore="0")
+    assert len(caught) == 1

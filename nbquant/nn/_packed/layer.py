@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import reprlib
 from typing import Any, Literal
 
 import numpy as np
 
-from nbquant._base import checks
 from nbquant._base.dtypes import BFLOAT16, COMPUTE_DTYPE, FLOAT16, FLOAT32
 from nbquant._base.eager import eager
 from nbquant._base.formats import Int
@@ -51,9 +51,9 @@ class PackedLinear:
         *,
         activations: Literal["int8"] | Int | None = None,
     ) -> None:
-        if activations is not None:
-            name = str(activations) if isinstance(activations, Int) else activations
-            checks.choice("activations", name, ("int8",))
+        name = str(activations) if isinstance(activations, Int) else activations
+        if not (name is None or (isinstance(name, str) and name == "int8")):
+            raise ValueError(f"activations must be 'int8' or None, not {reprlib.repr(name)}")
         self._activations: Literal["int8"] | None = None if activations is None else "int8"
         self._arrangement, self._data = arranged_weight(weight)
         self._bias = None if bias is None else _checked_bias(bias, self.shape[0])

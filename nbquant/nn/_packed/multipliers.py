@@ -60,7 +60,7 @@ class Multiplier(Static):
         return self.chunk
 
     def prepare(self, x: Buffer, record: Buffer) -> None:
-        """`x` is a chunk of one row."""
+        """`x` is a chunk of one row, which loads as float32."""
         raise NotImplementedError
 
     def operands(self, matrix: Matrix, place: Place, column: Lanes, count: int) -> Iterator[Lanes]:

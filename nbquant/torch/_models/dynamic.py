@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 from nbquant._values.scheme import Scheme
+from nbquant.torch._models.described import Described
 from nbquant.torch._models.holder import Holder, is_transposed
 from nbquant.torch._models.packed import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedLinear
 from nbquant.torch._models.packed_ops import FLOATS
+from nbquant.torch._models.prepared import PreparedLayer
 from nbquant.torch._models.selection import (
     INT8_PER_CHANNEL,
     Model,
@@ -70,8 +72,10 @@ def quantize_model(
             for layer in sorted(layers, key=lambda layer: isinstance(layer, _TABLES)):
                 source = replacements[layer] = _quantized(layer, source, activations)
         result = with_replacements(model, replacements)
-    selection.leave_other_weights("has weights of its own, and is no linear layer or embedding")
-    selection.warn("quantize_model")
+    selection.leave_other_weights(
+        "has weights of its own, and is no linear layer or embedding", (PreparedLayer,)
+    )
+    selection.warn("quantize_model", (PreparedLayer, Described))
     return result
 
 

@@ -81,7 +81,12 @@ class Selection:
             for module in filter(sizes.get, sizes):
                 self.leave(module, reason)
 
-    def warn(self, function: str) -> None:
+    def warn(self, function: str, finished: tuple[type, ...]) -> None:
+        """Modules of the `finished` kinds have a scheme already, which no later call changes."""
+        wanted = (m for m in self.names if self.scheme_for(m) and not self.is_ignored(m))
+        if names := [self.names[m][0] for m in wanted if isinstance(m, finished)]:
+            message = f"{function} did not change {listed(names)}: it takes float layers, and no"
+            warnings.warn(f"{message} prepared or quantized ones", stacklevel=3)
         for reason, names in self._left.items():
             subject = "it" if len(names) == 1 else "each"
             message = f"{function} left {listed(names)} in floating point, as {subject} {reason}"

@@ -14,6 +14,7 @@ from nbquant._base.formats import Int
 from nbquant._observers.observer import MinMaxObserver, Observer
 from nbquant._ops.choose import quantize_dynamic
 from nbquant._values.scheme import Scheme, recipe_of
+from nbquant.torch._models.described import Described
 from nbquant.torch._models.graph import Flow
 from nbquant.torch._models.int8 import Int8Layer
 from nbquant.torch._models.layer_kinds import KINDS
@@ -96,7 +97,7 @@ def prepare(
     selection.leave_other_weights(
         "has weights of its own, and is no Linear, Conv1d or Conv2d", usual
     )
-    selection.warn("prepare")
+    selection.warn("prepare", (PreparedLayer, Described))
     return result
 
 
